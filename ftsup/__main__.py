@@ -1,0 +1,3 @@
+from ftsup.cli import main
+
+main()

@@ -1,0 +1,14 @@
+"""The table of commands."""
+
+import typer
+
+app = typer.Typer(
+    help="Supervise a PyTorch job, and recover from a crashed or hung rank in about one step.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+ckpt = typer.Typer(help="List, verify and export checkpoints.", no_args_is_help=True)
+app.add_typer(ckpt, name="ckpt")

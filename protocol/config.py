@@ -1,0 +1,268 @@
+"""A run's settings, and their file: `config.toml`."""
+
+import difflib
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+
+from ftsup.protocol.errors import UsageError
+from ftsup.protocol.faults import Fault, parse_fault
+from ftsup.protocol.text import decode_text
+from ftsup.protocol.train_config import TrainConfig
+from ftsup.protocol.units import parse_duration
+
+CONFIG_FORMAT = 1
+MAX_CONFIG_BYTES = 1 << 20
+MAX_RANKS = 1024
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+Ranks = Annotated[int, msgspec.Meta(gt=0, le=MAX_RANKS)]
+Depth = Literal["hot", "warm", "off"]
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A table of the config file. An unknown key is an error, since it is usually a typo."""
+
+
+class Timeouts(Table):
+    startup: str = "30m"
+    """Without progress before a generation's first step is done, compiling included."""
+    silence: str = "10m"
+    """Without progress in a script whose slow phases are not declared."""
+    stopped: str = "3s"
+    """For a rank whose process is stopped."""
+    restore: str = "30m"
+    phase: str = "30m"
+    """Without progress in a declared phase that has no timeout of its own."""
+    save: str = "30m"
+    exit: str = "5m"
+    """From the end of the script to the end of its process."""
+    kill: str = "60s"
+    """From SIGKILL until a rank is reported as unkillable."""
+    hook: str = "60s"
+
+    def seconds(self, name: str) -> float:
+        return parse_duration(getattr(self, name), f"timeouts.{name}")
+
+
+class Hooks(Table):
+    """Shell commands that get the event as JSON on their input."""
+
+    incident: str | None = None
+    commit: str | None = None
+    end: str | None = None
+
+
+class RunConfig(Table, kw_only=True):
+    format: int = CONFIG_FORMAT
+
+    script: str | None = None
+    """None for the built-in trainer."""
+    args: tuple[str, ...] = ()
+    module: bool = False
+    no_python: bool = False
+    cwd: str | None = None
+
+    nproc_per_node: Ranks = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    min_ranks: Ranks | None = None
+    """Allows the job to go on with fewer ranks, down to this many, when a device is lost."""
+    spares: Count | None = None
+    """Devices beyond the ranks' own that may replace a lost one. None: every other visible GPU."""
+
+    standby: Literal["auto", "hot", "warm", "off"] = "auto"
+    snapshots: Literal["auto", "off"] = "auto"
+    snapshot_every: Positive | None = None
+    """Steps between snapshots. None: every step, thinned out to cost at most 2%."""
+    ckpt_every: str | Positive = "auto"
+    keep: Positive = 3
+    mtbf: str = "24h"
+    max_save_failures: Positive = 5
+
+    hang_timeout: str | None = None
+    """None: `auto` for the built-in trainer, `timeouts.silence` for a script."""
+    on_nan: Literal["retry", "skip", "stop"] = "retry"
+    spike_factor: Annotated[float, msgspec.Meta(gt=1)] | None = None
+    """A loss above this multiple of the recent median is handled like a NaN."""
+    on_straggler: Literal["warn", "restart", "ignore"] = "warn"
+    max_restarts: Count | None = None
+    max_retries: Count = 3
+    grace: str = "25s"
+    time_limit: str | None = None
+    faults: tuple[str, ...] = ()
+
+    tensorboard: bool = False
+    prometheus: str | None = None
+    """`PORT` or `HOST:PORT` on which to serve metrics."""
+
+    timeouts: Timeouts = Timeouts()
+    hooks: Hooks = Hooks()
+    train: TrainConfig | None = None
+
+    @property
+    def builtin(self) -> bool:
+        return self.script is None
+
+    @property
+    def ckpt_every_steps(self) -> int | None:
+        every = str(self.ckpt_every).strip()
+        return int(every) if re.fullmatch(r"[0-9]{1,15}", every) else None
+
+    @property
+    def ckpt_every_s(self) -> float | None:
+        if self.ckpt_every == "auto" or self.ckpt_every_steps is not None:
+            return None
+        return parse_duration(str(self.ckpt_every), "--ckpt-every, unless auto or a step count,")
+
+    @property
+    def hang_timeout_s(self) -> float | None:
+        if self.hang_timeout in (None, "auto", "off"):
+            return None
+        return parse_duration(str(self.hang_timeout), "--hang-timeout, unless auto or off,")
+
+    @property
+    def mtbf_s(self) -> float:
+        return parse_duration(self.mtbf, "--mtbf")
+
+    @property
+    def grace_s(self) -> float:
+        return parse_duration(self.grace, "--grace")
+
+    @property
+    def time_limit_s(self) -> float | None:
+        return None if self.time_limit is None else parse_duration(self.time_limit, "--time-limit")
+
+    @property
+    def planned_faults(self) -> list[Fault]:
+        return [parse_fault(text, self.nproc_per_node) for text in self.faults]
+
+
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "timeouts": Timeouts,
+    "hooks": Hooks,
+    "train": TrainConfig,
+}
+# Settings whose values are keywords, where letter case cannot matter.
+_KEYWORDS = {"device", "standby", "snapshots", "ckpt_every", "hang_timeout", "on_nan"}
+_KEYWORDS |= {"on_straggler", "model", "strategy"}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The settings that a TOML file spells out, in canonical form, without defaults."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise UsageError(f"{path} is over 1 MB, too large for a config file; check the path")
+        return canonical(tomllib.loads(decode_text(data)))
+    except OSError as error:
+        raise UsageError(f"cannot read the config file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+
+
+def canonical(settings: dict[str, Any]) -> dict[str, Any]:
+    """Accept keys as the options spell them, and the trainer's settings outside `[train]`."""
+    result = _respell(settings)
+    for key in list(result):
+        if key in TrainConfig.__struct_fields__ and key not in RunConfig.__struct_fields__:
+            train = result.setdefault("train", {})
+            if not isinstance(train, dict) or key in train:
+                raise UsageError(f"{key} is set twice; keep only the one under [train]")
+            train[key] = result.pop(key)
+    return result
+
+
+def _respell(table: dict[str, Any]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for spelled, value in table.items():
+        key = spelled.strip().lower().replace("-", "_")
+        if key in result:
+            raise UsageError(f"{key} is set twice, in different spellings; keep one")
+        if isinstance(value, dict):
+            value = _respell(value)
+        elif key in _KEYWORDS and isinstance(value, str):
+            value = value.strip().lower()
+        result[key] = value
+    return result
+
+
+def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in override.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_tables else value
+    return merged
+
+
+def build_config(settings: dict[str, Any]) -> RunConfig:
+    """Check every setting, so that none can fail later, in the middle of a run."""
+    version = settings.get("format", CONFIG_FORMAT)
+    if isinstance(version, int) and version > CONFIG_FORMAT:
+        raise UsageError(f"config format {version} is from a newer ftsup; upgrade ftsup")
+    try:
+        config = msgspec.convert(settings, RunConfig)
+    except msgspec.ValidationError as error:
+        raise UsageError(_explain(str(error))) from None
+    for name in Timeouts.__struct_fields__:
+        config.timeouts.seconds(name)
+    for name in ("ckpt_every_s", "hang_timeout_s", "mtbf_s", "grace_s", "time_limit_s"):
+        getattr(config, name)
+    if config.ckpt_every_steps == 0:
+        raise UsageError("--ckpt-every needs at least 1 step")
+    if config.module and config.no_python:
+        raise UsageError("-m and --no-python exclude each other; drop one")
+    return config
+
+
+def _explain(problem: str) -> str:
+    """Turn msgspec's complaint into one that names the setting and what would be right."""
+    complaint, _, where = problem.partition(" - at `$.")
+    path = where.rstrip("`").split(".") if where else []
+    table = _TABLES.get(path[0], RunConfig) if path else RunConfig
+    if unknown := re.search(r"unknown field `(.*)`", complaint):
+        known = [*table.__struct_fields__, *(() if path else TrainConfig.__struct_fields__)]
+        close = difflib.get_close_matches(unknown[1], known, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"known: {', '.join(sorted(known))}"
+        return f"unknown setting {'.'.join([*path, unknown[1]])}; {hint}"
+    message = f"wrong value for {'.'.join(path)}: {complaint[0].lower()}{complaint[1:]}"
+    for field in msgspec.structs.fields(table):
+        if [field.name] == path[-1:] and (choices := _choices(field.type)):
+            return f"{message}; choose one of {', '.join(choices)}"
+    return message
+
+
+def _choices(annotation: object) -> list[str]:
+    found: list[str] = []
+    for part in get_args(annotation):
+        found += [part] if isinstance(part, str) else _choices(part)
+    return found
+
+
+def load_config(path: Path) -> RunConfig:
+    return build_config(read_settings(path))
+
+
+def config_settings(config: RunConfig) -> dict[str, Any]:
+    """The inverse of `build_config`. TOML has no null, so unset values are left out."""
+
+    def without_none(table: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: without_none(value) if isinstance(value, dict) else value
+            for key, value in table.items()
+            if value is not None
+        }
+
+    return without_none(msgspec.to_builtins(config))
+
+
+def dump_config(config: RunConfig) -> bytes:
+    import tomli_w
+
+    return tomli_w.dumps(config_settings(config)).encode()

@@ -1,0 +1,263 @@
+"""The lines of `events.jsonl`. docs/formats.md describes them for readers outside Python.
+
+Released logs must stay readable: a new field needs a default, and no field changes its meaning.
+Open sets of words, such as an incident's kind, are plain strings, so that newer logs still open.
+"""
+
+import re
+from typing import Any
+
+import msgspec
+
+LOG_FORMAT = 1
+
+
+def _tag(class_name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", class_name).lower()
+
+
+class Event(msgspec.Struct, tag_field="e", tag=_tag, omit_defaults=True, gc=False):
+    t: float
+    """Seconds since the Unix epoch. Never runs backwards within a log."""
+
+
+class SupervisorStarted(Event):
+    """The first line of a log, and of each resume."""
+
+    format: int
+    version: str
+    name: str
+    host: str
+    world_size: int
+    device: str
+    """`cpu` or `cuda`."""
+    job: str
+    """What runs, in a few words: `tiny, fsdp2` or `train.py`."""
+    device_name: str | None = None
+    total_steps: int | None = None
+    max_retries: int | None = None
+    max_restarts: int | None = None
+    settings: dict[str, Any] = {}
+    """The config, less paths, arguments and commands."""
+
+
+class Placement(msgspec.Struct, array_like=True, gc=False):
+    rank: int
+    host: str
+    pid: int
+    device: int
+
+
+class GenerationStarted(Event):
+    """A set of ranks became the live one."""
+
+    generation: int
+    standby: str
+    """What it was before: `hot`, `warm`, or `off` if it had to be started."""
+    ranks: list[Placement]
+
+
+class JobDescribed(Event):
+    """What the script told about itself when it reached its loop."""
+
+    protection: str
+    """`memory` (snapshots), `disk` (synchronous saves) or `restart` (no tracked state)."""
+    total_steps: int | None = None
+    state_bytes: int = 0
+    parameters: int | None = None
+    tokens_per_step: int | None = None
+    flops_per_token: float | None = None
+    peak_flops: float | None = None
+    """Of one device."""
+
+
+class RestoreStarted(Event):
+    """Every rank of the live generation is up and has been told what to load."""
+
+    generation: int
+
+
+class TrainingStarted(Event):
+    """The state is loaded. Steps from `step` on, if they were done before, are now lost work."""
+
+    generation: int
+    step: int | None
+    """None for a script that reports no steps."""
+    source: str
+    """`memory`, `peer`, `disk` or `start`."""
+
+
+class Step(Event):
+    """Every rank has finished step number `step`."""
+
+    step: int
+    dt: float
+    """Seconds that the step took, without declared phases."""
+    loss: float | None = None
+    """Averaged over ranks. None if not logged or not finite."""
+    stall: float = 0.0
+    """Seconds of `dt` spent on the snapshot."""
+    snap: bool = False
+    """Whether a good snapshot was taken after this step."""
+    metrics: dict[str, float | None] = {}
+
+
+class MetricsLogged(Event):
+    """Values logged outside any step, such as a last validation loss."""
+
+    step: int
+    metrics: dict[str, float | None]
+
+
+class RanksSampled(Event):
+    """By rank. Written now and then, less often as ranks grow."""
+
+    step_time_s: list[float]
+    memory_bytes: list[int]
+
+
+class PhaseStarted(Event):
+    """Some rank entered a declared phase. `save` is a synchronous checkpoint."""
+
+    name: str
+    rank: int
+
+
+class PhaseEnded(Event):
+    """No rank is in a declared phase any more."""
+
+
+class FaultInjected(Event):
+    kind: str
+    rank: int
+    step: int | None
+    planned: str | None = None
+    """The `--fault` that asked for it, so that it never fires again."""
+
+
+class IncidentOpened(Event):
+    """A fault was found, and the decision made."""
+
+    kind: str
+    """`crash`, `hang`, `nan`, `spike`, `straggler` or `lost_host`."""
+    cause: str
+    """Finer than the kind: `exception`, `signal`, `oom_killer`, `stopped`, `desync`, …"""
+    rank: int | None
+    step: int | None
+    evidence: str
+    """One plain sentence."""
+    since: float
+    """The time of the fault where the detector knows it, else of the last progress."""
+    action: str
+    """`restart`, `warn`, `stop` or `fail`."""
+    waiting: list[int] = []
+    """Ranks seen waiting for the culprit."""
+    detail: str = ""
+    """The culprit's traceback or stack."""
+    retries_left: int | None = None
+    cost_per_step_s: float | None = None
+    """What a straggler adds to each step."""
+
+
+class RolledBack(Event):
+    """After a NaN or a spike the run goes on from `step`."""
+
+    step: int
+
+
+class BatchSkipped(Event):
+    """From now on, step number `step` makes no update."""
+
+    step: int
+
+
+class DeviceEvicted(Event):
+    host: str
+    device: int
+    reason: str
+    replacement: int | None = None
+
+
+class StandbyChanged(Event):
+    depth: str
+    state: str
+    """`preparing`, `ready` or `none`."""
+    generation: int | None = None
+
+
+class CheckpointCommitted(Event):
+    step: int
+    bytes: int
+    write_s: float
+    """From the start of the write to the commit."""
+    reason: str
+    """`interval`, `request`, `stop` or `final`."""
+    state_digest: str | None = None
+
+
+class CheckpointFailed(Event):
+    step: int | None
+    error: str
+
+
+class CheckpointRemoved(Event):
+    step: int
+    reason: str
+    """`pruned`, `retired` by a rollback, or `damaged`."""
+
+
+class IntervalChanged(Event):
+    """How often checkpoints are written, and why."""
+
+    why: str
+    interval_s: float | None = None
+    interval_steps: int | None = None
+
+
+class Notice(Event):
+    text: str
+    level: str = "info"
+    """`info` or `warning`."""
+
+
+class ShutdownStarted(Event):
+    """Training is over; what follows is the last checkpoint and the ranks' exit."""
+
+    reason: str
+
+
+class RunEnded(Event):
+    state: str
+    """`finished`, `stopped` or `failed`."""
+    exit_code: int
+    reason: str
+    step: int | None = None
+    """Steps that survive, where that is known: those in the last checkpoint."""
+    state_digest: str | None = None
+
+
+AnyEvent = (
+    SupervisorStarted
+    | GenerationStarted
+    | JobDescribed
+    | RestoreStarted
+    | TrainingStarted
+    | Step
+    | MetricsLogged
+    | RanksSampled
+    | PhaseStarted
+    | PhaseEnded
+    | FaultInjected
+    | IncidentOpened
+    | RolledBack
+    | BatchSkipped
+    | DeviceEvicted
+    | StandbyChanged
+    | CheckpointCommitted
+    | CheckpointFailed
+    | CheckpointRemoved
+    | IntervalChanged
+    | Notice
+    | ShutdownStarted
+    | RunEnded
+)

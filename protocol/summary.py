@@ -1,0 +1,153 @@
+"""A run's state as plain data: what `ftsup status --json` and `ftsup report --json` print."""
+
+import math
+import statistics
+from typing import Any
+
+import msgspec
+
+from ftsup.protocol.fold import Incident, RunState, Series
+
+RECENT_STEPS = 20
+
+
+class IncidentSummary(msgspec.Struct, kw_only=True):
+    kind: str
+    cause: str
+    rank: int | None
+    step: int | None
+    evidence: str
+    action: str
+    injected: str | None
+    at_s: float
+    """Seconds from the start of the run to the fault."""
+    detect_s: float
+    recover_s: float | None
+    phases_s: dict[str, float]
+    steps_redone: int | None
+    restored_from: str | None
+    cost_per_step_s: float | None
+    detail: str
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    name: str
+    job: str
+    state: str
+    """`running`, `finished`, `stopped`, `failed`, or `lost` where the log just ends."""
+    activity: str
+    reason: str | None
+    step: int
+    total_steps: int | None
+    world_size: int
+    device: str
+    device_name: str | None
+    generation: int | None
+    loss: float | None
+    step_time_s: float | None
+    eta_s: float | None
+    tokens_per_s: float | None
+    mfu: float | None
+    wall_s: float
+    goodput: float | None
+    time_s: dict[str, float]
+    state_digest: str | None
+    protection: str | None
+    standby: str | None
+    """Depth and readiness, as in `hot ready`."""
+    restarts: int
+    retries_left: int | None
+    snapshot_step: int | None
+    snapshot_age_s: float | None
+    checkpoint_step: int | None
+    checkpoint_age_s: float | None
+    checkpoint_interval: str | None
+    skipped_steps: list[int]
+    incidents: list[IncidentSummary]
+
+
+def summarize(run: RunState, alive: bool) -> Summary:
+    """`alive` says whether a supervisor still holds the run, which the log cannot know."""
+    started, described, now = run.started, run.described, run.timeline.end
+    state = run.ended.state if run.ended else "running" if alive else "lost"
+    step_time_s = run.step_time_s()
+    tokens_per_s = mfu = eta_s = None
+    if described and described.tokens_per_step and step_time_s:
+        tokens_per_s = described.tokens_per_step / step_time_s
+        if described.flops_per_token and described.peak_flops and run.world_size:
+            mfu = tokens_per_s * described.flops_per_token / described.peak_flops / run.world_size
+    if state == "running" and run.total_steps is not None and run.step_times:
+        recent_s = statistics.median(run.step_times[-RECENT_STEPS:])
+        eta_s = max(run.total_steps - run.step, 0) * recent_s
+    checkpoint = run.checkpoints[max(run.checkpoints)] if run.checkpoints else None
+    standby = run.standby if run.standby and run.standby.state != "none" else None
+    return Summary(
+        name=started.name if started else "",
+        job=started.job if started else "",
+        state=state,
+        activity=run.activity,
+        reason=run.ended.reason if run.ended else None,
+        step=run.step,
+        total_steps=run.total_steps,
+        world_size=run.world_size,
+        device=started.device if started else "",
+        device_name=started.device_name if started else None,
+        generation=run.generation.generation if run.generation else None,
+        loss=_finite(run.losses.values[-1]) if run.losses.values else None,
+        step_time_s=step_time_s,
+        eta_s=eta_s,
+        tokens_per_s=tokens_per_s,
+        mfu=mfu,
+        wall_s=run.wall_s,
+        goodput=run.goodput(),
+        time_s=run.time_s(),
+        state_digest=run.ended.state_digest if run.ended else None,
+        protection=described.protection if described else None,
+        standby=f"{standby.depth} {standby.state}" if standby else None,
+        restarts=run.restarts,
+        retries_left=run.retries_left,
+        snapshot_step=run.snapshot[0] if run.snapshot else None,
+        snapshot_age_s=now - run.snapshot[1] if run.snapshot else None,
+        checkpoint_step=checkpoint.step if checkpoint else None,
+        checkpoint_age_s=now - checkpoint.t if checkpoint else None,
+        checkpoint_interval=run.interval.why if run.interval else None,
+        skipped_steps=list(run.skipped_steps),
+        incidents=[summarize_incident(run, incident) for incident in run.incidents],
+    )
+
+
+def summarize_incident(run: RunState, incident: Incident) -> IncidentSummary:
+    opened, recovered_t = incident.opened, incident.recovered_t
+    return IncidentSummary(
+        kind=opened.kind,
+        cause=opened.cause,
+        rank=opened.rank,
+        step=opened.step,
+        evidence=opened.evidence,
+        action=opened.action,
+        injected=incident.injected,
+        at_s=incident.fault_t - run.timeline.start,
+        detect_s=opened.t - incident.fault_t,
+        recover_s=None if recovered_t is None else recovered_t - incident.fault_t,
+        phases_s=dict(incident.phases(run.timeline.end)),
+        steps_redone=incident.steps_redone,
+        restored_from=incident.restored_from,
+        cost_per_step_s=opened.cost_per_step_s,
+        detail=opened.detail,
+    )
+
+
+def report_data(run: RunState, alive: bool) -> dict[str, Any]:
+    """The summary, and every value logged in a surviving step."""
+    data: dict[str, Any] = msgspec.to_builtins(summarize(run, alive))
+    data["losses"] = _pairs(run.losses)
+    data["metrics"] = {name: _pairs(series) for name, series in run.metrics.items()}
+    return data
+
+
+def _pairs(series: Series) -> list[tuple[int, float | None]]:
+    return list(zip(series.steps, map(_finite, series.values), strict=True))
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

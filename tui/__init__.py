@@ -1,0 +1,1 @@
+"""The dashboard and the reports, all drawn from the event log."""
