@@ -1,0 +1,1 @@
+"""The built-in GPT-2 trainer. `settings` needs no torch, so nothing is imported here."""

@@ -1,0 +1,3 @@
+from ftsup.trainer.gpt2.train import main
+
+main()

@@ -1,0 +1,87 @@
+"""Checks a run's settings and data before any rank starts. Needs no torch."""
+
+import os
+from dataclasses import asdict, dataclass
+
+from msgspec.structs import replace
+
+from ftsup.protocol.errors import UsageError
+from ftsup.protocol.train_config import TrainConfig
+from ftsup.trainer.data.corpus import Corpus, open_corpus
+from ftsup.trainer.data.tokenizer import BYTE_VOCAB_SIZE, GPT2_VOCAB_SIZE
+from ftsup.trainer.gpt2.execution import choose, memory_warning
+from ftsup.trainer.gpt2.recipe import Device, Recipe, either, fill_defaults
+
+
+@dataclass(frozen=True)
+class Plan:
+    train: TrainConfig
+    """With every default filled in that does not depend on the machine or the strategy."""
+    identity: dict[str, str]
+    """All that must stay the same for a resume to be right."""
+    notices: list[str]
+
+
+def resolve(
+    train: TrainConfig, *, device: Device, world_size: int, device_memory_bytes: int | None
+) -> Plan:
+    recipe, corpus = load_recipe(train, device)
+    check_world_size(recipe, world_size)
+    for stream in filter(None, (corpus.train, corpus.val)):
+        stream.check_vocabulary(recipe.shape.vocab_size)
+
+    notices = [*corpus.notices]
+    how = choose(recipe, device, world_size, device_memory_bytes)
+    if device_memory_bytes and (warning := memory_warning(recipe, how, device_memory_bytes)):
+        notices.append(warning)
+
+    identity = {
+        "model": recipe.train.model,
+        **asdict(recipe.shape),
+        "seed": train.seed,
+        "batch_size": recipe.batch_size,
+        "seq_len": recipe.seq_len,
+        "shuffle": recipe.train.shuffle,
+        "data": corpus.train.fingerprint(),
+    }
+    return Plan(recipe.train, {key: str(value) for key, value in identity.items()}, notices)
+
+
+def load_recipe(train: TrainConfig, device: Device) -> tuple[Recipe, Corpus]:
+    """The part of `resolve` that each rank repeats. It reads no more than the shards' headers."""
+    train = fill_defaults(train, device)
+    train = replace(
+        train,
+        data=_absolute(train.data),
+        val_data=_absolute(train.val_data),
+        tokenizer=_absolute(train.tokenizer),
+    )
+    as_bytes = train.model == "tiny" and either(train.vocab_size, 0) < GPT2_VOCAB_SIZE
+    corpus = open_corpus(train.data, train.val_data, as_bytes=as_bytes, tokenizer=train.tokenizer)
+    vocab_size = BYTE_VOCAB_SIZE if as_bytes and corpus.is_text else GPT2_VOCAB_SIZE
+    train = replace(
+        train,
+        vocab_size=either(train.vocab_size, vocab_size),
+        shuffle=either(train.shuffle, corpus.is_text),
+    )
+    recipe = Recipe.of(train)
+    if len(corpus.train) <= recipe.seq_len:
+        raise UsageError(
+            f"{train.data} has {len(corpus.train):,} tokens to train on, and one sequence needs "
+            f"{recipe.seq_len + 1:,}; give more data, or lower seq_len"
+        )
+    return recipe, corpus
+
+
+def check_world_size(recipe: Recipe, world_size: int) -> None:
+    if world_size > recipe.batch_size:
+        raise UsageError(
+            f"{world_size} ranks cannot share a batch of {recipe.batch_size} sequences; use fewer "
+            "ranks, or raise batch_size in the config file of a new run"
+        )
+
+
+def _absolute(path: str | None) -> str | None:
+    if path is not None and not path.strip():
+        raise UsageError("a path in the trainer's settings is empty; give one, or leave it out")
+    return None if path is None else os.path.abspath(os.path.expanduser(path))

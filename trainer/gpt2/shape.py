@@ -1,0 +1,32 @@
+"""The size of a GPT-2 model, and what follows from it by arithmetic."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Shape:
+    n_layer: int
+    n_head: int
+    n_embd: int
+    block_size: int
+    vocab_size: int
+
+    @property
+    def padded_vocab_size(self) -> int:
+        """Tensor cores want multiples of 64: 50,257 becomes 50,304."""
+        return -(-self.vocab_size // 64) * 64
+
+    @property
+    def block_parameters(self) -> int:
+        return 12 * self.n_embd**2 + 13 * self.n_embd
+
+    @property
+    def parameters(self) -> int:
+        outside_blocks = (self.vocab_size + self.block_size + 2) * self.n_embd
+        return self.n_layer * self.block_parameters + outside_blocks
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward, counted as nanoGPT does, so that MFU figures compare."""
+        multiplied = self.n_layer * self.block_parameters
+        multiplied += (self.padded_vocab_size + 2) * self.n_embd
+        return 6 * multiplied + 12 * self.n_layer * self.n_embd * seq_len

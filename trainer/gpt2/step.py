@@ -1,0 +1,130 @@
+"""One training step, and validation. Nothing here knows about the supervisor.
+
+A loop of your own, under torchrun or plain Python, once the process group is up:
+
+    recipe, corpus = load_recipe(TrainConfig(model="tiny"), "cpu")
+    trainer = Trainer(recipe, corpus, device)
+    for step in range(recipe.steps):
+        loss, grad_norm = trainer.train_step(step)
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from ftsup.trainer.data.corpus import Corpus
+from ftsup.trainer.data.order import Sequences
+from ftsup.trainer.gpt2.batches import Batches, MicroBatch
+from ftsup.trainer.gpt2.build import build_model, build_optimizer, configure_torch, execution_on
+from ftsup.trainer.gpt2.recipe import Recipe
+from ftsup.trainer.gpt2.weights import local
+
+
+class Trainer:
+    """One rank's model, optimizer and data."""
+
+    def __init__(
+        self, recipe: Recipe, corpus: Corpus, device: torch.device, resuming: bool = False
+    ) -> None:
+        train = recipe.train
+        self.recipe = recipe
+        self.device = device
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        configure_torch(train, self.rank)
+        self.how = execution_on(recipe, device)
+        self.model = build_model(recipe, self.how, device, resuming)
+        self.optimizer = build_optimizer(self.model, train)
+
+        vocab_size, seed = recipe.shape.vocab_size, train.seed if train.shuffle else None
+        self.batches = self._batches(
+            Sequences(corpus.train, recipe.seq_len, vocab_size, seed), recipe.batch_size
+        )
+        self.val_batches = None
+        if corpus.val is not None:
+            held_out = Sequences(corpus.val, recipe.seq_len, vocab_size)
+            self.val_batches = self._batches(held_out, min(recipe.eval_sequences, held_out.whole))
+
+    def train_step(self, step: int, lr: float | None = None) -> tuple[Tensor, Tensor]:
+        """This rank's loss, and the norm of the whole gradient. Never waits for the GPU."""
+        return self._update(self.batches[step], self.recipe.schedule.at(step) if lr is None else lr)
+
+    def warm_up(self) -> None:
+        """A short throwaway step that compiles, allocates and connects all that a real one uses."""
+        batch = self.batches[0]
+        # Micro-batches come in two sizes at most, the larger first.
+        self._update(batch[:1] + batch[1:][-1:], lr=0.0)
+        if isinstance(self.model, DistributedDataParallel):
+            # DDP reorders its buckets, and so its sums, in the forward after its first backward.
+            with self.model.no_sync():
+                self._loss(batch[0])
+
+    @torch.no_grad()
+    def validate(self) -> Tensor:
+        """This rank's loss on the validation sequences, which are the same every time."""
+        assert self.val_batches is not None
+        self.model.eval()
+        loss = torch.stack([self._loss(micro) for micro in self.val_batches[0]]).sum()
+        self.model.train()
+        # Layers are otherwise released by the backward pass.
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        return loss
+
+    def _update(self, batch: list[MicroBatch], lr: float) -> tuple[Tensor, Tensor]:
+        train = self.recipe.train
+        loss = torch.zeros((), device=self.device)
+        for micro in batch:
+            with self._accumulating(last=micro is batch[-1]):
+                micro_loss = self._loss(micro)
+                micro_loss.backward()
+            loss += micro_loss.detach()
+        grad_norm = self._clip_gradients(train.grad_clip)
+        # Set in every step, since a restore brings back the values of the run that saved them.
+        for group, decay in zip(
+            self.optimizer.param_groups, (train.weight_decay, 0.0), strict=True
+        ):
+            group.update(lr=lr, betas=(train.beta1, train.beta2), weight_decay=decay)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss, grad_norm
+
+    def _loss(self, micro: MicroBatch) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.how.bf16):
+            loss: Tensor = self.model(micro.inputs, micro.targets)
+        return loss * micro.weight
+
+    def _accumulating(self, last: bool) -> AbstractContextManager[None]:
+        """Leaves communication to the step's last micro-batch, where memory allows."""
+        if isinstance(self.model, DistributedDataParallel) and not last:
+            return self.model.no_sync()
+        if isinstance(self.model, FSDPModule) and self.how.keep_gathered:
+            self.model.set_requires_gradient_sync(last)
+            self.model.set_reshard_after_backward(last)
+        return nullcontext()
+
+    @torch.no_grad()
+    def _clip_gradients(self, limit: float) -> Tensor:
+        # On local shards, with one all-reduce: `clip_grad_norm_` dispatches through DTensor.
+        gradients = [local(p.grad) for p in self.model.parameters() if p.grad is not None]
+        squares = torch.nn.utils.get_total_norm(gradients).square()
+        if isinstance(self.model, FSDPModule):
+            dist.all_reduce(squares)
+        norm = squares.sqrt()
+        if limit:
+            torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    def _batches(self, sequences: Sequences, batch_size: int) -> Batches:
+        return Batches(
+            sequences,
+            batch_size,
+            micro_batch_size=self.how.micro_batch_size,
+            rank=self.rank,
+            world_size=self.how.world_size,
+            device=self.device,
+        )
