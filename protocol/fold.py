@@ -1,5 +1,6 @@
 """The one fold from events to a run's state. Status, report, dashboard and resume all use it."""
 
+import copy
 import math
 import statistics
 from array import array
@@ -7,52 +8,18 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ftsup.protocol import events as ev
-from ftsup.protocol.timeline import Timeline
+from ftsup.protocol.incident import SYMPTOMS, Incident
+from ftsup.protocol.timeline import FAULT_BUCKETS, Timeline
 
-# The incidents that each injected fault can turn into.
-_SYMPTOMS = {
-    "crash": ("crash",),
-    "exception": ("crash",),
-    "hang": ("hang",),
-    "deadlock": ("hang",),
-    "gil": ("hang",),
-    "desync": ("hang", "crash"),
-    "slow": ("straggler",),
-    "nan": ("nan",),
-    "container": ("lost_host",),
-}
+__all__ = ["Incident", "RunState", "Series"]
 
-
-@dataclass
-class Incident:
-    """A fault and its recovery. Each time is None until that phase has ended."""
-
-    opened: ev.IncidentOpened
-    fault_t: float
-    injected: str | None = None
-    restarted_t: float | None = None
-    restored_t: float | None = None
-    recovered_t: float | None = None
-    restored_from: str | None = None
-    steps_redone: int | None = None
-    steps_done: int = 0
-    """Steps done when it struck. It is over once the step after those is done."""
-
-    def phases(self, now: float) -> list[tuple[str, float]]:
-        """Seconds of detect, restart, restore and redo, as far as they have come by `now`."""
-        result = [("detect", self.opened.t - self.fault_t)]
-        if self.opened.action != "restart":
-            return result
-        start = self.opened.t
-        ends = {"restart": self.restarted_t, "restore": self.restored_t, "redo": self.recovered_t}
-        for name, end in ends.items():
-            result.append((name, max((now if end is None else end) - start, 0.0)))
-            if end is None:
-                break
-            start = end
-        return result
+HISTORY_EVENTS = 500
+_ROUTINE = (ev.RanksSampled, ev.MetricsLogged, ev.PhaseEnded)
+# An injected fault that this many steps have outlived did no harm, and explains no later incident.
+_HARMLESS_AFTER_STEPS = 8
 
 
 @dataclass
@@ -96,6 +63,9 @@ class RunState:
         self.step_times: array[float] = array("f")
         self._stalls: array[float] = array("f")
         self.metrics: dict[str, Series] = {}
+        self.latest_metrics: dict[str, float | None] = {}
+        self.rows_intact = 0
+        """Lowered to the length of `columns()` at each rollback, for those who keep copies."""
         self.snapshot: tuple[int, float] | None = None
         """Steps in the newest good snapshot, and when it was taken."""
 
@@ -110,10 +80,17 @@ class RunState:
         self.last_rollback: int | None = None
         self.evictions: list[ev.DeviceEvicted] = []
         self.notices: deque[ev.Notice] = deque(maxlen=200)
+        self.history: deque[ev.Event] = deque(maxlen=HISTORY_EVENTS)
+        """The latest events that a person would want to read."""
 
         self._keep_metrics = keep_metrics
         self._stall_s = 0.0
         self._furthest_step = 0
+        self._retries_spent = False
+        self._charged_s = 0.0
+        self._payer: Incident | None = None
+        self._last_world_size = 0
+        self._resized_t = 0.0
         self._recovering: list[Incident] = []
         self._unexplained: list[ev.FaultInjected] = []
 
@@ -126,6 +103,8 @@ class RunState:
         self.advance(event.t)
         self._apply_transition(event)
         self._apply_record(event)
+        if not isinstance(event, _ROUTINE):
+            self.history.append(event)
 
     def apply_all(self, events: Iterable[ev.Event]) -> None:
         for event in events:
@@ -135,6 +114,38 @@ class RunState:
         """Let time pass with nothing happening, as it does between a live run's events."""
         if now > self.timeline.end and self.started is not None and self.ended is None:
             self.timeline.end = now
+
+    def at(self, now: float) -> "RunState":
+        """A view with time run on to `now`, for reading only, until the next event is applied.
+
+        Unlike `advance`, it cannot shift events that happened before `now` and are yet to be read.
+        """
+        view = copy.copy(self)
+        view.timeline = copy.copy(self.timeline)
+        view.advance(now)
+        return view
+
+    def columns(self) -> "tuple[array[Any], ...]":
+        """The arrays that hold a row for each surviving step."""
+        losses = self.losses
+        return losses.steps, losses.values, self.step_ends, self.step_times, self._stalls
+
+    def copy_without_steps(self) -> "RunState":
+        """An independent copy with empty `columns()` and `metrics`, so a cheap one to keep."""
+        twin = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, array):
+                setattr(twin, name, array(value.typecode))
+            elif isinstance(value, list | dict | deque):
+                setattr(twin, name, value.copy())
+        twin.losses, twin.metrics, twin.timeline = Series(), {}, self.timeline.copy()
+        # Only the incidents that can still change need copies of their own.
+        own = {id(each): copy.copy(each) for each in (*self._recovering, self._payer) if each}
+        if own:
+            twin.incidents = [own.get(id(each), each) for each in self.incidents]
+            twin._recovering = [own[id(each)] for each in self._recovering]
+            twin._payer = own.get(id(self._payer))
+        return twin
 
     @property
     def world_size(self) -> int:
@@ -156,6 +167,16 @@ class RunState:
     def recovering(self) -> Incident | None:
         return self._recovering[-1] if self._recovering else None
 
+    @property
+    def undetected(self) -> ev.FaultInjected | None:
+        """An injected fault that the detector has yet to find."""
+        return self._unexplained[0] if self._unexplained else None
+
+    def lost_s(self, incident: Incident) -> float:
+        """The wall time that an incident has cost so far."""
+        pending_s = self._fault_s() - self._charged_s if incident is self._payer else 0.0
+        return max(incident.lost_s + pending_s, 0.0)
+
     def time_s(self) -> dict[str, float]:
         totals = self.timeline.totals()
         if not self.reports_steps:
@@ -174,32 +195,42 @@ class RunState:
             return None
         return self.time_s()["productive"] / self.wall_s
 
-    def step_time_s(self) -> float | None:
+    def step_time_s(self, since_resize: bool = False) -> float | None:
         """The median step; in a very long run, of 10,000 or more steps spread evenly over it."""
-        times = self.step_times
-        return statistics.median(times[:: len(times) // 20_000 + 1]) if times else None
+        first = bisect_left(self.step_ends, self._resized_t) if since_resize else 0
+        rows = len(self.step_times) - first
+        return statistics.median(self.step_times[first :: rows // 20_000 + 1]) if rows else None
 
     def _step(self, event: ev.Step) -> None:
-        if event.step < self.step:
-            self._roll_back(event.step)
-        self.advance(event.t)
+        # Nearly every line of a log comes through here, so it calls as little as it can.
+        step, loss, timeline = event.step, event.loss, self.timeline
+        if step < self.step:
+            self._roll_back(step)
+        if event.t > timeline.end and self.ended is None and self.started is not None:
+            timeline.end = event.t
         self.reports_steps = True
-        self.step = event.step + 1
-        self.losses.add(event.step, event.loss)
-        self.step_ends.append(self.timeline.end)
+        self.step = step + 1
+        self.losses.steps.append(step)
+        self.losses.values.append(math.nan if loss is None else loss)
+        self.step_ends.append(timeline.end)
         self.step_times.append(event.dt)
         self._stalls.append(event.stall)
         self._stall_s += event.stall
         if event.snap:
-            self.snapshot = (self.step, event.t)
-        if event.metrics and self._keep_metrics:
-            self._add_metrics(event.step, event.metrics)
-        if self.step > self._furthest_step:
-            self._furthest_step = self.step
-            if self.started is not None and self.activity == "training":
-                self.retries_left = self._full_retries(self.started)
+            self.snapshot = (step + 1, event.t)
+        if event.metrics:
+            self.latest_metrics.update(event.metrics)
+            if self._keep_metrics:
+                self._add_metrics(step, event.metrics)
+        if step >= self._furthest_step:
+            self._furthest_step = step + 1
+            if self._retries_spent and self.started is not None and self.activity == "training":
+                self.retries_left, self._retries_spent = self._full_retries(self.started), False
         if self._recovering:
             self._settle()
+        if self._unexplained and len(self.step_ends) >= _HARMLESS_AFTER_STEPS:
+            since = self.step_ends[-_HARMLESS_AFTER_STEPS]
+            self._unexplained = [i for i in self._unexplained if i.t >= since or i.kind == "slow"]
 
     def _add_metrics(self, step: int, metrics: dict[str, float | None]) -> None:
         for name, value in metrics.items():
@@ -236,27 +267,25 @@ class RunState:
                 self._leave_training("ending", "shutdown")
                 self._settle(finished=event.reason == "finished")
             case ev.RunEnded():
-                if event.step is not None:
-                    self._roll_back(event.step)
-                self._leave_training("ended", "downtime")
-                self._recovering.clear()
-                self.ended = event
-                self.standby = self.snapshot = None
+                self._run_ended(event)
 
     def _apply_record(self, event: ev.Event) -> None:
         """The events that are only remembered."""
         match event:
             case ev.GenerationStarted():
-                self.generation = event
+                self._generation_started(event)
             case ev.JobDescribed():
                 self.described = event
-            case ev.MetricsLogged() if self._keep_metrics:
-                self._add_metrics(event.step, event.metrics)
+            case ev.MetricsLogged():
+                self.latest_metrics.update(event.metrics)
+                if self._keep_metrics:
+                    self._add_metrics(event.step, event.metrics)
             case ev.RanksSampled():
                 self.sample = event
             case ev.FaultInjected():
                 self.injections.append(event)
-                self._unexplained.append(event)
+                if event.kind in SYMPTOMS:
+                    self._unexplained = [*self._unexplained[-15:], event]
             case ev.RolledBack():
                 self.last_rollback = event.step
             case ev.BatchSkipped():
@@ -279,6 +308,7 @@ class RunState:
         if self.started is None:
             self.timeline = Timeline(event.t)
         else:
+            self._charge()
             self._leave_training("starting", "downtime")
         self.started, self.ended = event, None
         self.advance(event.t)
@@ -286,16 +316,43 @@ class RunState:
         self.generation = self.described = self.standby = self.snapshot = self.sample = None
         self.retries_left = self._full_retries(event)
 
+    def _generation_started(self, event: ev.GenerationStarted) -> None:
+        if len(event.ranks) != self._last_world_size:
+            self._last_world_size, self._resized_t = len(event.ranks), self.timeline.end
+            self.sample = None
+        self.generation = event
+        for incident in self._recovering:
+            if incident.restored_t is None:
+                incident.ranks_after = len(event.ranks)
+
+    def _run_ended(self, event: ev.RunEnded) -> None:
+        if event.step is not None and event.step < self.step:
+            self._roll_back(event.step)
+        self._leave_training("ended", "downtime")
+        self._charge()
+        for incident in self._recovering:
+            incident.abandoned_t = self.timeline.end
+        self._recovering, self._unexplained, self._payer = [], [], None
+        self.ended = event
+        self.standby = self.snapshot = None
+
     def _incident_opened(self, event: ev.IncidentOpened) -> None:
         incident = Incident(event, min(event.since, event.t), steps_done=self.step)
-        for injection in self._unexplained:
-            if event.kind in _SYMPTOMS.get(injection.kind, ()):
-                incident.fault_t, incident.injected = min(injection.t, event.t), injection.kind
-                self._unexplained.remove(injection)
-                break
+        incident.generation = self.generation.generation if self.generation else None
+        incident.ranks_before = self._last_world_size or self.world_size
+        incident.step_time_s = statistics.median(self.step_times[-5:]) if self.step_times else None
+        causes = [each for each in self._unexplained if event.kind in SYMPTOMS[each.kind]]
+        if causes:
+            cause = next((each for each in causes if each.rank == event.rank), causes[0])
+            incident.fault_t, incident.injected = min(cause.t, event.t), cause.kind
+            self._unexplained.remove(cause)
         self.incidents.append(incident)
         if event.action == "warn":
             return
+        # A lost host is found by the next supervisor, when the downtime has already been counted.
+        if event.kind != "lost_host":
+            self._charge()
+        self._payer, self._retries_spent = incident, True
         self._unexplained.clear()
         if event.retries_left is not None:
             self.retries_left = event.retries_left
@@ -331,12 +388,24 @@ class RunState:
     def _settle(self, finished: bool = False) -> None:
         """Close the incidents whose interrupted step is done, or that have none left to do."""
         for incident in list(self._recovering):
-            # A step that gave a NaN was finished, yet it is the one that must be done again.
-            spoiled = incident.opened.kind in ("nan", "spike")
-            goal = incident.steps_done + (0 if spoiled else 1)
-            if incident.restored_t is not None and (finished or self.step >= goal):
+            if incident.restored_t is not None and (finished or self.step >= incident.goal):
                 incident.recovered_t = self.timeline.end
                 self._recovering.remove(incident)
+                if incident is self._payer:
+                    self._charge()
+                    self._payer = None
+
+    def _fault_s(self) -> float:
+        totals = self.timeline.totals()
+        if not self.reports_steps:
+            totals["lost_work"] = 0.0
+        return sum(totals[bucket] for bucket in FAULT_BUCKETS)
+
+    def _charge(self) -> None:
+        """Charge the time lost since the last call to the newest open incident, if there is one."""
+        if self._payer is not None:
+            self._payer.lost_s = self.lost_s(self._payer)
+        self._charged_s = self._fault_s()
 
     def _leave_training(self, activity: str, bucket: str) -> None:
         if self.reports_steps:
@@ -352,6 +421,7 @@ class RunState:
     def _roll_back(self, step: int) -> None:
         self.losses.cut(step)
         keep = len(self.losses.steps)
+        self.rows_intact = min(self.rows_intact, keep)
         self._stall_s -= sum(self._stalls[keep:])
         del self.step_ends[keep:], self.step_times[keep:], self._stalls[keep:]
         for series in self.metrics.values():

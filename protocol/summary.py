@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ftsup.protocol.fold import Incident, RunState, Series
+from ftsup.protocol.timeline import FAULT_BUCKETS
 
 RECENT_STEPS = 20
 
@@ -27,6 +28,10 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     steps_redone: int | None
     restored_from: str | None
     cost_per_step_s: float | None
+    lost_s: float
+    """Wall time that it cost: lost work, detection, restart, restore and downtime."""
+    ranks_before: int
+    ranks_after: int | None
     detail: str
 
 
@@ -72,10 +77,12 @@ def summarize(run: RunState, alive: bool) -> Summary:
     state = run.ended.state if run.ended else "running" if alive else "lost"
     step_time_s = run.step_time_s()
     tokens_per_s = mfu = eta_s = None
-    if described and described.tokens_per_step and step_time_s:
-        tokens_per_s = described.tokens_per_step / step_time_s
+    # Steps taken on another number of ranks say nothing about the speed of these.
+    if described and described.tokens_per_step and (pace_s := run.step_time_s(since_resize=True)):
+        tokens_per_s = described.tokens_per_step / pace_s
         if described.flops_per_token and described.peak_flops and run.world_size:
-            mfu = tokens_per_s * described.flops_per_token / described.peak_flops / run.world_size
+            flops = tokens_per_s * described.flops_per_token
+            mfu = _finite(flops / described.peak_flops / run.world_size)
     if state == "running" and run.total_steps is not None and run.step_times:
         recent_s = statistics.median(run.step_times[-RECENT_STEPS:])
         eta_s = max(run.total_steps - run.step, 0) * recent_s
@@ -133,7 +140,41 @@ def summarize_incident(run: RunState, incident: Incident) -> IncidentSummary:
         steps_redone=incident.steps_redone,
         restored_from=incident.restored_from,
         cost_per_step_s=opened.cost_per_step_s,
+        lost_s=run.lost_s(incident),
+        ranks_before=incident.ranks_before,
+        ranks_after=incident.ranks_after,
         detail=opened.detail,
+    )
+
+
+class Cost(msgspec.Struct, kw_only=True):
+    """Money, in the currency of the price. Devices are not paid for while no supervisor runs."""
+
+    price_per_gpu_hour: float
+    devices: int
+    gpu_hours: float
+    total: float
+    lost: float | None
+    """Spent on anything but steps that survive. None for a script that reports no steps."""
+    lost_to_faults: float
+
+    def of(self, seconds: float) -> float:
+        return seconds / 3600 * self.devices * self.price_per_gpu_hour
+
+
+def cost_of(run: RunState, price_per_gpu_hour: float) -> Cost:
+    # A device that was taken out of use is still paid for.
+    devices = max(run.started.world_size if run.started else 0, run.world_size)
+    time_s = run.time_s() | {"downtime": 0.0}
+    hours = {bucket: seconds / 3600 * devices for bucket, seconds in time_s.items()}
+    gpu_hours = sum(hours.values())
+    return Cost(
+        price_per_gpu_hour=price_per_gpu_hour,
+        devices=devices,
+        gpu_hours=gpu_hours,
+        total=gpu_hours * price_per_gpu_hour,
+        lost=(gpu_hours - hours["productive"]) * price_per_gpu_hour if run.reports_steps else None,
+        lost_to_faults=sum(hours[bucket] for bucket in FAULT_BUCKETS) * price_per_gpu_hour,
     )
 
 

@@ -1,5 +1,6 @@
 """Wall time, cut into consecutive spans that each belong to one goodput bucket."""
 
+import copy
 from collections.abc import Iterator
 
 BUCKETS = (
@@ -14,6 +15,7 @@ BUCKETS = (
     "downtime",
     "shutdown",
 )
+FAULT_BUCKETS = ("lost_work", "detect", "restart", "restore", "downtime")
 
 
 class Timeline:
@@ -27,6 +29,11 @@ class Timeline:
         self._closed: list[tuple[float, float, str]] = []
         self._closed_s = dict.fromkeys(BUCKETS, 0.0)
         self._open_since = start
+
+    def copy(self) -> "Timeline":
+        twin = copy.copy(self)
+        twin._closed, twin._closed_s = self._closed.copy(), self._closed_s.copy()
+        return twin
 
     def switch(self, bucket: str) -> None:
         if bucket != self.bucket:

@@ -1,0 +1,94 @@
+"""The fold of a long log, kept beside it so that only new lines have to be read next time.
+
+The file is derived and may be deleted. Whatever is wrong with it, the log is read instead.
+"""
+
+import contextlib
+import io
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftsup.protocol.fold import RunState
+from ftsup.protocol.rundir import replace_file
+
+MIN_BYTES = 2 << 20
+"""Less than this folds in the time that Python takes to start."""
+
+_SAMPLE_BYTES = 1 << 16
+_DIGEST_BYTES = 16
+_FOLD_MODULES = ("events", "eventlog", "fold", "foldcache", "incident", "timeline")
+_CLASSES = {
+    "array.array",
+    "array._array_reconstructor",
+    "collections.deque",
+    "ftsup.protocol.fold.RunState",
+    "ftsup.protocol.fold.Series",
+    "ftsup.protocol.foldcache.Entry",
+    "ftsup.protocol.incident.Incident",
+    "ftsup.protocol.timeline.Timeline",
+}
+
+
+@dataclass
+class Entry:
+    run: RunState
+    offset: int
+    lines: int
+    omissions: dict[str, Any]
+
+
+class _DataOnly(pickle.Unpickler):
+    """Run directories get shared, so loading must not be able to run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_event = module == "ftsup.protocol.events" and name.isalpha() and name[0].isupper()
+        if not is_event and f"{module}.{name}" not in _CLASSES:
+            raise pickle.UnpicklingError(f"{module}.{name} has no place in the cache")
+        return super().find_class(module, name)
+
+
+def cache_path(log: Path) -> Path:
+    return log.with_name(".events.cache")
+
+
+def load(log: Path) -> Entry | None:
+    cache = cache_path(log)
+    if log.name != "events.jsonl" or not os.path.isfile(cache):
+        return None
+    try:
+        with cache.open("rb") as file:
+            digest, offset = file.read(_DIGEST_BYTES), int.from_bytes(file.read(8))
+            payload = file.read()
+        if digest != _digest(log, offset, payload):
+            return None
+        entry = _DataOnly(io.BytesIO(payload)).load()
+    except Exception:  # Unpickling can raise nearly anything.
+        return None
+    return entry if isinstance(entry, Entry) else None
+
+
+def store(log: Path, entry: Entry) -> None:
+    if log.name != "events.jsonl":
+        return
+    payload = pickle.dumps(entry, protocol=5)
+    with contextlib.suppress(OSError):
+        head = _digest(log, entry.offset, payload) + entry.offset.to_bytes(8)
+        replace_file(cache_path(log), head + payload)
+
+
+def _digest(log: Path, offset: int, payload: bytes) -> bytes:
+    """Ties the payload to the code that folded it, and to both ends of what was folded."""
+    import xxhash
+
+    digest = xxhash.xxh3_128(payload)
+    for module in _FOLD_MODULES:
+        digest.update(Path(__file__).with_name(f"{module}.py").read_bytes())
+    with log.open("rb") as file:
+        sample = min(offset, _SAMPLE_BYTES)
+        digest.update(file.read(sample))
+        file.seek(offset - sample)
+        digest.update(file.read(sample))
+    return digest.digest()
