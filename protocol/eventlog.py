@@ -32,7 +32,7 @@ _PADDING = b" \t\r\n\0"
 
 class _Envelope(msgspec.Struct):
     e: str
-    format: int | None = None
+    format: object = None
 
 
 _decoder = msgspec.json.Decoder(ev.AnyEvent)
@@ -83,6 +83,7 @@ class LogReader:
         self.lines = 0
         self.omissions = Omissions()
         self._begun = offset > 0
+        self._wrong_header = False
         self._inside_long_line = False
         self._unread: deque[ev.Event] = deque()
 
@@ -98,6 +99,9 @@ class LogReader:
     def read_block(self, size: int = BLOCK_BYTES) -> list[ev.Event] | None:
         """The events in about `size` more bytes, or None at the end."""
         data = self.file.read(self.offset, size)
+        if b"\n" not in data:
+            # JSON has no raw carriage returns, so here they are what ends a line.
+            data = data.replace(b"\r", b"\n")
         if self._inside_long_line:
             return self._pass_over(data)
         if len(data) == size and b"\n" not in data:
@@ -162,7 +166,8 @@ class LogReader:
                 omissions.unknown_types.add(envelope.e[:40])
             return
         if envelope is not None and envelope.e == "supervisor_started":
-            self._note_format(envelope.format or 0)
+            self._wrong_header = True
+            self._note_format(envelope.format if isinstance(envelope.format, int) else 0)
         omissions.damaged += 1
         omissions.first_damaged_line = omissions.first_damaged_line or number
 
@@ -189,10 +194,10 @@ class LogReader:
                 f"{self.path} has log format {self.omissions.newer_format}, "
                 f"and this ftsup reads format {ev.LOG_FORMAT}; upgrade ftsup"
             )
-        if events:
+        if events or self._wrong_header:
             raise UsageError(
-                f"{self.path} lacks the first line of a log, `supervisor_started`; "
-                "use the run's whole events.jsonl"
+                f"the first line of {self.path}, `supervisor_started`, is missing or damaged; "
+                "use the run's whole, unedited events.jsonl"
             )
         # A supervisor that died in its first write leaves the beginning of a header.
         if not _HEADER.startswith(_trimmed(data)[: len(_HEADER)]):

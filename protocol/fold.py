@@ -17,7 +17,7 @@ from ftsup.protocol.timeline import FAULT_BUCKETS, Timeline
 __all__ = ["Incident", "RunState", "Series"]
 
 HISTORY_EVENTS = 500
-_ROUTINE = (ev.RanksSampled, ev.MetricsLogged, ev.PhaseEnded)
+_ROUTINE = (ev.RanksSampled, ev.MetricsLogged, ev.PhaseEnded, ev.RestoreStarted, ev.JobDescribed)
 # An injected fault that this many steps have outlived did no harm, and explains no later incident.
 _HARMLESS_AFTER_STEPS = 8
 
@@ -129,6 +129,11 @@ class RunState:
         """The arrays that hold a row for each surviving step."""
         losses = self.losses
         return losses.steps, losses.values, self.step_ends, self.step_times, self._stalls
+
+    def take_columns(self, other: "RunState") -> None:
+        """Take over the arrays of a state that is no longer needed, with whatever they hold."""
+        self.losses, self.step_ends = other.losses, other.step_ends
+        self.step_times, self._stalls = other.step_times, other._stalls
 
     def copy_without_steps(self) -> "RunState":
         """An independent copy with empty `columns()` and `metrics`, so a cheap one to keep."""

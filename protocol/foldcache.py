@@ -5,9 +5,11 @@ The file is derived and may be deleted. Whatever is wrong with it, the log is re
 
 import contextlib
 import io
+import mmap
 import os
 import pickle
-from dataclasses import dataclass
+import struct
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ MIN_BYTES = 2 << 20
 """Less than this folds in the time that Python takes to start."""
 
 _SAMPLE_BYTES = 1 << 16
-_DIGEST_BYTES = 16
+_HEAD = struct.Struct("<16sQQQ")
 _FOLD_MODULES = ("events", "eventlog", "fold", "foldcache", "incident", "timeline")
 _CLASSES = {
     "array.array",
@@ -59,31 +61,37 @@ def load(log: Path) -> Entry | None:
     if log.name != "events.jsonl" or not os.path.isfile(cache):
         return None
     try:
+        # Mapped, since touching fresh memory for a copy would take longer than all the rest.
         with cache.open("rb") as file:
-            digest, offset = file.read(_DIGEST_BYTES), int.from_bytes(file.read(8))
-            payload = file.read()
-        if digest != _digest(log, offset, payload):
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        digest, offset, rows, start = _HEAD.unpack_from(data)
+        payload = data[_HEAD.size :]
+        if digest != _digest(log, offset, rows, payload):
             return None
-        entry = _DataOnly(io.BytesIO(payload)).load()
+        entry: Entry = _DataOnly(io.BytesIO(payload[:start])).load()
+        for column in entry.run.columns():
+            column.frombytes(payload[start : (start := start + rows * column.itemsize)])
     except Exception:  # Unpickling can raise nearly anything.
         return None
-    return entry if isinstance(entry, Entry) else None
+    return entry
 
 
 def store(log: Path, entry: Entry) -> None:
+    """The file holds a head, the pickled state without its steps, and the steps' columns."""
     if log.name != "events.jsonl":
         return
-    payload = pickle.dumps(entry, protocol=5)
+    state = pickle.dumps(replace(entry, run=entry.run.copy_without_steps()))
+    payload, rows = b"".join([state, *entry.run.columns()]), len(entry.run.step_ends)
     with contextlib.suppress(OSError):
-        head = _digest(log, entry.offset, payload) + entry.offset.to_bytes(8)
-        replace_file(cache_path(log), head + payload)
+        digest = _digest(log, entry.offset, rows, payload)
+        replace_file(cache_path(log), _HEAD.pack(digest, entry.offset, rows, len(state)) + payload)
 
 
-def _digest(log: Path, offset: int, payload: bytes) -> bytes:
+def _digest(log: Path, offset: int, rows: int, payload: bytes | memoryview) -> bytes:
     """Ties the payload to the code that folded it, and to both ends of what was folded."""
     import xxhash
 
-    digest = xxhash.xxh3_128(payload)
+    digest = xxhash.xxh3_128(payload, seed=rows)
     for module in _FOLD_MODULES:
         digest.update(Path(__file__).with_name(f"{module}.py").read_bytes())
     with log.open("rb") as file:

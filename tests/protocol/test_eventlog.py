@@ -35,6 +35,7 @@ def with_line(line):
 
 SAVED_AS = {
     "crlf": LOG.replace(b"\n", b"\r\n"),
+    "cr": LOG.replace(b"\n", b"\r"),
     "bom": b"\xef\xbb\xbf" + LOG,
     "blank lines": b"\n" + LOG.replace(b"\n", b"\n \n"),
     "no last newline": LOG.rstrip(),
@@ -87,9 +88,10 @@ def test_a_file_that_is_no_log_is_refused(log, data):
         read(log, data)
 
 
-def test_a_log_without_its_head_is_refused(log):
-    with pytest.raises(UsageError, match="lacks the first line"):
-        read(log, b"".join(LINES[5:]))
+@pytest.mark.parametrize("data", [b"".join(LINES[5:]), LINES[0].replace(b":4,", b':"4",')])
+def test_a_log_without_its_head_is_refused(log, data):
+    with pytest.raises(UsageError, match=r"first line .* is missing or damaged"):
+        read(log, data)
 
 
 def test_a_pipe_or_a_missing_file_is_refused(log):
@@ -164,7 +166,7 @@ class TestCache:
                 return os.mkdir, (str(tmp_path / "ran"),)
 
         STORY.write(log.parent)
-        foldcache.store(log, foldcache.Entry(Payload(), 0, 0, {}))
+        foldcache.store(log, foldcache.Entry(STORY.fold(), 0, 0, {"damaged": Payload()}))
         assert self.report(log)["step"] == 40
         assert not (tmp_path / "ran").exists()
         pickle.loads(pickle.dumps(Payload()))

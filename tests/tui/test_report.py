@@ -1,0 +1,127 @@
+import gzip
+import io
+import json
+import re
+from array import array
+from html.parser import HTMLParser
+
+import pytest
+from rich.console import Console
+from typer.testing import CliRunner
+
+from ftsup.cli.app import app
+from ftsup.protocol.errors import UsageError
+from ftsup.protocol.eventlog import fold_log
+from ftsup.protocol.summary import cost_of, summarize
+from ftsup.tui import bars, curves
+from ftsup.tui.page import render_page
+from ftsup.tui.report import PostMortem, print_report
+from ftsup.tui.theme import DARK
+from tests.stories import Story, crash_and_hang, damaged_log
+
+
+def ftsup(*args):
+    return CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False).stdout
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_terminal_the_page_and_the_json_tell_the_same(tmp_path):
+    crash_and_hang().write(tmp_path)
+    terminal = ftsup("report", tmp_path, "--price", 90)
+    page = tmp_path / "report.html"
+    data = json.loads(ftsup("report", tmp_path, "--price", 90, "--json", "--html", page))
+    assert (data["goodput"], data["cost"]["lost"]) == pytest.approx((40 / 48.75, 0.875))
+    for text in (terminal, Page(page.read_text()).text):
+        assert "rank 2 had a crash" in text and "ValueError: boom" in text
+        assert "recovered in 4.75 s · 4.25 s lost · 1 step redone · from memory · $0.4" in text
+        assert "25.0% × 82.1%" in text and "$0.88" in text
+
+
+def test_the_page_is_self_contained_and_keeps_text_as_text(tmp_path):
+    hostile = '"><script>alert(1)</script><img src=x>\x1b[2J[/]'
+    story = Story(name=hostile).steps(3).incident(hostile, 0, 0, evidence=hostile, detail=hostile)
+    story.write(tmp_path)
+    ftsup("report", tmp_path, "--html", tmp_path / "report.html")
+    html = (tmp_path / "report.html").read_text()
+    page = Page(html)
+    assert "polyline" in page.tags and not page.tags & {"script", "img", "link"}
+    assert all(value.startswith("#") for name, value in page.attributes if name in ("href", "src"))
+    assert not re.search(r"url\(|@import|\x1b", html)
+    for text in (page.text, ftsup("report", tmp_path)):
+        assert r"<script>alert(1)</script><img src=x>\x1b[2J[/]" in text
+
+
+def test_a_gzipped_run_with_a_torn_end_opens_with_a_note(tmp_path):
+    (tmp_path / "events.jsonl.gz").write_bytes(gzip.compress(Story().steps(5).encode()[:-9]))
+    data = json.loads(ftsup("report", tmp_path, "--json"))
+    assert (data["state"], data["step"]) == ("lost", 4)
+    assert f"Note: {data['notices'][0]}" in ftsup("report", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        (["tui"], "start one with `ftsup start`"),
+        (["tui", "log"], "use `ftsup replay log`"),
+        (["replay", "notes"], "notes is not an ftsup event log"),
+        (["replay", "log", "--speed", "0"], "above zero"),
+        (["report", "empty"], "holds no events"),
+        (["report", "log", "--price", "nan"], "zero or more"),
+        (["report", "log", "--html", "log"], "would overwrite the log"),
+        (["report", "log", "--html", "no/such/page.html"], "cannot write"),
+    ],
+)
+def test_wrong_input_is_refused_with_the_cause(tmp_path, monkeypatch, args, complaint):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "log").write_bytes(Story().encode())
+    (tmp_path / "notes").write_text("step 1 loss 2.0\n")
+    (tmp_path / "empty").touch()
+    with pytest.raises(UsageError, match=complaint):
+        ftsup(*args)
+
+
+def test_without_a_terminal_replay_prints_the_report(tmp_path):
+    assert ftsup("replay", crash_and_hang().write(tmp_path)) == ftsup("report", tmp_path)
+
+
+def test_no_damaged_log_breaks_a_report(tmp_path):
+    reports = 0
+    for seed in range(25):
+        (log := tmp_path / "damaged").write_bytes(damaged_log(seed))
+        try:
+            run = fold_log(log)
+        except UsageError:
+            continue
+        report, out = PostMortem(run, summarize(run, False), cost_of(run, 2), []), io.StringIO()
+        print_report(report, Console(file=out))
+        assert "\x1b" not in out.getvalue() + render_page(report), f"seed {seed}"
+        reports += 1
+    assert reports > 15
+
+
+def test_thinning_keeps_a_spike_and_drops_what_is_not_finite():
+    values = array("d", [1.0] * 100_003)
+    values[54_321], values[54_322], values[100_001] = 9.0, float("nan"), 0.5
+    steps, kept = curves.thin(array("q", range(len(values))), values, 100)
+    assert len(steps) <= 204 and set(kept) == {0.5, 1.0, 9.0}
+    assert steps[kept.index(9.0)] == 54_321
+    values.append(1.0)
+
+
+def test_a_second_lost_in_a_day_shows_as_a_sliver():
+    run = Story().steps(11, dt=3600).fault("crash", 0).recover().steps(13, dt=3600).fold()
+    (strip,) = bars.strip(run, run.wall_s, 80, 1, DARK)
+    assert strip.plain == "█" * 36 + "▁" + "█" * 43

@@ -1,0 +1,127 @@
+"""A run as it happens: its log, followed, and its supervisor, asked for heartbeats."""
+
+import threading
+import time
+from dataclasses import dataclass
+
+from ftsup.protocol import control
+from ftsup.protocol.errors import FtsupError
+from ftsup.protocol.eventlog import open_fold
+from ftsup.protocol.rundir import RunDir
+from ftsup.tui.source import Frame, Source, require_events
+
+POLL_S = 0.25
+ANSWER_TIMEOUT_S = 2.0
+_HEAD_BYTES = 200
+
+
+@dataclass(frozen=True)
+class _Contact:
+    """The outcome of the last attempt to reach the supervisor."""
+
+    alive: bool
+    status: control.Status | None = None
+    received_at: float = 0.0
+    problem: str | None = None
+
+
+class Live(Source):
+    """It only reads, and the supervisor never waits for it."""
+
+    def __init__(self, run_dir: RunDir) -> None:
+        super().__init__(run_dir.events)
+        self._dir = run_dir
+        self._contact = self._shown = _Contact(run_dir.is_live())
+        self._problem: str | None = None
+        self._open()
+        self._loading = self._read_block()
+        if not self._contact.alive:
+            require_events(self._run, self.log)
+        self._closed = threading.Event()
+        threading.Thread(target=self._poll, name="status", daemon=True).start()
+
+    def _open(self) -> None:
+        self._run, self._reader = open_fold(self.log)
+        self._head = self._reader.file.read(0, _HEAD_BYTES)
+
+    def _read_block(self) -> bool:
+        block = self._reader.read_block()
+        self._run.apply_all(block or ())
+        return block is not None
+
+    def load(self) -> bool:
+        self._loading = self._loading and self._follow(blocks=1)
+        return self._loading
+
+    def tick(self, elapsed_s: float) -> bool:
+        # Contact first: if the supervisor was gone by then, all that it wrote is in the log.
+        before = (self._shown, self._reader.offset, self._problem)
+        self._shown = self._contact
+        self._follow(blocks=4)
+        return self._shown.alive or before != (self._shown, self._reader.offset, self._problem)
+
+    def _follow(self, blocks: int) -> bool:
+        """Read up to so many blocks, and say whether there may be more."""
+        self._problem = None
+        try:
+            head = self._reader.file.read(0, _HEAD_BYTES)
+            if not head.startswith(self._head):
+                # The directory was emptied, and another run has started in it.
+                self._open()
+            self._head = head
+            return all(self._read_block() for _ in range(blocks))
+        except FtsupError as error:
+            self._problem = str(error)
+            return False
+
+    def frame(self) -> Frame:
+        contact, run = self._shown, self._run
+        status = None if self._loading or run.ended else contact.status
+        if status is not None:
+            run = run.at(status.now + time.monotonic() - contact.received_at)
+        notices = [self._problem, None if run.ended else contact.problem]
+        notices += self._reader.omissions.notices(growing=contact.alive)
+        mode = "LIVE" if contact.alive and not run.ended else "NOT RUNNING"
+        if self._loading:
+            mode = f"LOADING {self._reader.file.share_read(self._reader.offset):.0%}"
+        alive = contact.alive or self._loading
+        return Frame(run, alive, mode, run.wall_s, status, notices=[*filter(None, notices)])
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _poll(self) -> None:
+        while True:
+            self._contact = contact = self._reach()
+            # A big job's answer is a big one, which costs its supervisor more to give.
+            ranks = len(contact.status.ranks) if contact.status else 0
+            if self._closed.wait(POLL_S * (1 + ranks // 256)):
+                return
+
+    def _reach(self) -> _Contact:
+        holder = self._dir.holder()
+        if holder is not None and not holder.is_here():
+            return _Contact(True, problem=f"runs on {holder.host}; from here only its log is seen")
+        if holder is None or not holder.is_alive():
+            return _Contact(False)
+        try:
+            request = control.GetStatus(with_summary=False)
+            status = control.ask(self._dir, request, control.Status, ANSWER_TIMEOUT_S)
+        except Exception as error:  # The log is worth showing whatever is wrong with the socket.
+            alive = self._dir.is_live()
+            return _Contact(alive, problem=str(error) if alive else None)
+        return _Contact(True, status, time.monotonic())
+
+    # These three wait for the supervisor, and return what to tell the user.
+
+    def inject(self, kind: str, rank: int) -> str:
+        control.ask(self._dir, control.Inject(kind=kind, rank=rank), control.Accepted)
+        return f"Injected {kind} into rank {rank}"
+
+    def save(self) -> str:
+        saved = control.ask(self._dir, control.Save(), control.Saved, timeout_s=None)
+        return f"Checkpoint {saved.step:,} is committed"
+
+    def stop(self) -> str:
+        control.ask(self._dir, control.Stop(), control.Accepted)
+        return "Saving, then stopping"

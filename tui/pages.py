@@ -1,0 +1,131 @@
+"""The long texts that keys open: a rank's files, an incident in full, the events, and help."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from rich.text import Text
+
+from ftsup.protocol.fold import Incident, RunState
+from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.text import printable
+from ftsup.tui import waterfall, words
+from ftsup.tui.panels.base import View
+from ftsup.tui.panels.incidents import event_line
+from ftsup.tui.theme import BUCKET_MEANINGS, FORMER_CULPRIT, ROLES, Palette
+
+TAIL_BYTES = 1 << 16
+TAIL_LINES = 400
+
+Page = tuple[str, Callable[[], Text], bool]
+"""A tab's name, its current text, and whether the end of that matters most."""
+
+_KEYS = """\
+j k ↑ ↓      select a rank; also page up and page down
+/  c         go to a rank by number; to the culprit
+enter        the rank's traceback or stack, and its log
+t            a table of ranks in place of the grid
+n N          next and previous incident
+d            the incident in full
+e  f         all recent events; only the faults
+p            plots on the whole screen
+T            light or dark
+q            quit; the run goes on"""
+_ROLES = {
+    "culprit": "caused the incident",
+    "suspect": "stopped or silent, with no verdict yet",
+    "straggler": "slower than the others",
+    "waiting": "waits for another rank",
+    "starting": "starting or restoring",
+    "running": f"running; {FORMER_CULPRIT} or a red number if it has been at fault",
+    "idle": "exited",
+}
+
+
+def tail(path: Path) -> str | None:
+    """The end of a file that may be huge, or None if it cannot be read."""
+    try:
+        if not os.path.isfile(path):
+            return None
+        with path.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
+            text = file.read(TAIL_BYTES).decode(errors="replace")
+    except OSError:
+        return None
+    # A progress bar redraws its line after each carriage return.
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
+    return printable("\n".join(lines[-TAIL_LINES:])).rstrip()
+
+
+def rank_pages(view: View, run_dir: RunDir | None) -> list[Page]:
+    """First what the rank left behind in the incident on screen, or else in its own last one."""
+    run, rank, palette = view.frame.run, view.rank, view.palette
+    shown = view.shown_incident
+    incident = next((each for each in reversed(run.incidents) if each.opened.rank == rank), None)
+    if shown is not None and (shown.opened.rank == rank or incident is None):
+        incident = shown
+    pages: list[Page] = []
+    if incident is not None and incident.opened.rank == rank:
+        text = incident_text(run, incident, palette)
+        pages.append(("Fault", lambda: text, False))
+
+    def file_page(name: str, path: Path | None, from_end: bool) -> Page:
+        def read() -> Text:
+            if path is None or (content := tail(path)) is None:
+                return Text("This rank's output is not beside the event log.", palette.muted)
+            return Text(content) if content else Text("No output.", palette.muted)
+
+        return name, read, from_end
+
+    now = run.generation.generation if run.generation else 0
+    then = now if incident is None or incident.generation is None else incident.generation
+    if run_dir is not None and os.path.isfile(stack := run_dir.rank_stack(then, rank)):
+        pages.append(file_page(f"Stack, gen {then}", stack, False))
+    for generation in dict.fromkeys([then, now] if pages else [now, then]):
+        path = run_dir.rank_log(generation, rank) if run_dir else None
+        pages.append(file_page(f"Log, gen {generation}", path, True))
+    return pages
+
+
+def incident_text(run: RunState, incident: Incident, palette: Palette, width: int = 64) -> Text:
+    opened, now = incident.opened, run.timeline.end
+    (symbol, level), (verdict, outcome) = words.mark(opened), words.verdict(incident, now)
+    at = words.clock(incident.fault_t - run.timeline.start)
+    lines = [
+        Text.assemble(
+            (f"{symbol} {words.headline(incident)}", f"bold {palette.level(level)}"),
+            (f"  at {at}, cause: {words.cause(incident)}", palette.muted),
+        ),
+        Text(words.one_line(opened.evidence)),
+        *waterfall.draw(incident, now, width, palette),
+        Text(" · ").join(
+            [Text(verdict, palette.level(outcome)), *map(Text, words.consequences(run, incident))]
+        ),
+    ]
+    if opened.detail.strip():
+        lines += [Text(), Text(printable(opened.detail[-TAIL_BYTES:]).rstrip())]
+    return Text("\n").join(lines)
+
+
+def events_text(view: View, faults_only: bool) -> Text:
+    run = view.frame.run
+    lines = [
+        event_line(run, event, view.palette)
+        for event in run.history
+        if not faults_only or words.describe(event)[1] in ("warn", "bad")
+    ]
+    return Text("\n").join(lines) if lines else Text("None", view.palette.muted)
+
+
+def help_pages(palette: Palette, mode_keys: str) -> list[Page]:
+    keys = Text("\n").join(
+        Text.assemble((line[:13], f"bold {palette.accent}"), line[13:])
+        for line in f"{mode_keys}\n{_KEYS}".strip().splitlines()
+    )
+    symbols = Text()
+    for role, (symbol, level) in ROLES.items():
+        symbols.append(f"{symbol} {role:<14}", palette.level(level)).append(f"{_ROLES[role]}\n")
+    for bucket, meaning in BUCKET_MEANINGS.items():
+        symbols.append(f"\n{palette.fill(bucket, '■')} ", palette.buckets[bucket])
+        symbols.append(f"{words.label(bucket):<14}{meaning}")
+    return [("Keys", lambda: keys, False), ("Symbols and colours", lambda: symbols, False)]

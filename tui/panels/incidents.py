@@ -1,0 +1,139 @@
+"""One incident with its waterfall, the list of all, and the latest events."""
+
+import textwrap
+
+from rich.text import Text
+from textual import events
+
+from ftsup.protocol import events as ev
+from ftsup.protocol.fold import Incident, RunState
+from ftsup.tui import waterfall, words
+from ftsup.tui.panels.base import Panel, Picked, View, spread, window
+from ftsup.tui.theme import Palette
+
+
+class Recovery(Panel):
+    def draw(self, view: View, width: int, height: int) -> list[Text]:
+        frame, incident = view.frame, view.shown_incident
+        fault = frame.run.undetected if frame.alive and view.incident is None else None
+        if fault is not None and fault.kind != "slow" and frame.run.recovering is None:
+            return self._undetected(view, fault, width)
+        if incident is None:
+            return self._quiet(view, width)
+        palette = view.palette
+        symbol, level = words.mark(incident.opened)
+        name = "Warning" if incident.opened.action == "warn" else "Recovery"
+        self.set_title(name, (f"  {symbol} {words.headline(incident)}", palette.level(level)))
+        rows = waterfall.draw(incident, frame.now, width, palette)
+        outcome = _outcome(frame.run, incident, width, palette)
+        room = height - len(rows) - len(outcome)
+        evidence = _wrap(incident.opened.evidence, width, min(max(room, 1), 4 if height > 8 else 2))
+        room -= len(evidence)
+        gap = [Text()] if room >= 2 and height > 8 else []
+        lines = [*evidence, *gap, *rows, *gap, *outcome]
+        if (room := height - len(lines) - 1) >= 2:
+            detail = words.innermost(incident.opened, room)
+            lines += [Text(), *(Text(line, palette.muted) for line in detail)]
+        return lines
+
+    def _undetected(self, view: View, fault: ev.FaultInjected, width: int) -> list[Text]:
+        frame, palette = view.frame, view.palette
+        title = f"  ↯ {words.label(fault.kind)} injected into rank {fault.rank}"
+        self.set_title("Recovery", (title, palette.warn))
+        parts = [("detect", max(frame.now - fault.t, 0.0))]
+        return [
+            *_wrap("The detector is not told; it must find the fault.", width, 2),
+            *waterfall.draw_unfinished(parts, frame.summary.step_time_s, width, palette),
+        ]
+
+    def _quiet(self, view: View, width: int) -> list[Text]:
+        summary, palette = view.frame.summary, view.palette
+        self.set_title("Recovery")
+        sentences = []
+        if summary.protection in words.PROTECTIONS:
+            sentences.append(f"Protected by {words.PROTECTIONS[summary.protection]}.")
+        if summary.checkpoint_interval:
+            sentences.append(f"Checkpoint interval: {summary.checkpoint_interval}.")
+        if view.can_inject:
+            sentences.append("Press i to inject a fault into the selected rank.")
+        lines = [line for text in sentences for line in _wrap(text, width, 3, palette.muted)]
+        so_far = " so far" if summary.state == "running" else ""
+        return [Text(f"No faults{so_far}.", palette.good), *lines]
+
+
+def _wrap(text: str, width: int, rows: int, style: str = "") -> list[Text]:
+    lines = textwrap.wrap(words.one_line(text), max(width, 8), max_lines=rows, placeholder=" …")
+    return [Text(line, style) for line in lines]
+
+
+def _outcome(run: RunState, incident: Incident, width: int, palette: Palette) -> list[Text]:
+    verdict, level = words.verdict(incident, run.timeline.end)
+    lines = [Text.assemble((verdict, f"bold {palette.level(level)}"))]
+    for part in words.consequences(run, incident):
+        if len(lines[-1]) + len(part) + 3 > width:
+            lines.append(Text(part))
+        else:
+            lines[-1].append(" · ", palette.muted).append(part)
+    return lines[:2]
+
+
+class Incidents(Panel):
+    def __init__(self, id: str) -> None:
+        super().__init__(id)
+        self._shown = range(0)
+
+    def draw(self, view: View, width: int, height: int) -> list[Text]:
+        run, palette, selected = view.frame.run, view.palette, view.incident_index
+        if selected is None:
+            self._shown = range(0)
+            self.set_title("Incidents")
+            return [Text("None", palette.muted)]
+        lost_s = sum(incident.lost_s for incident in view.frame.summary.incidents)
+        number = f"{len(run.incidents):,}, " if width >= 30 else ""
+        total = f"  {number}{words.duration(lost_s)} lost"
+        self.set_title("Incidents", (total, palette.text))
+        self._shown = window(len(run.incidents), selected, height)
+        lines = [_incident_row(run, run.incidents[i], width, palette) for i in self._shown]
+        if lines:
+            lines[selected - self._shown.start].stylize(f"bold on {palette.selected}")
+        return lines
+
+    def on_click(self, event: events.Click) -> None:
+        at = event.get_content_offset(self)
+        if at is not None and at.y < len(self._shown):
+            self.post_message(Picked("incident", self._shown[at.y]))
+
+
+def _incident_row(run: RunState, incident: Incident, width: int, palette: Palette) -> Text:
+    opened, (symbol, level) = incident.opened, words.mark(incident.opened)
+    left = Text.assemble((f"{symbol} ", palette.level(level)))
+    verdict, level = words.verdict(incident, run.timeline.end)
+    if width >= 60:
+        left.append(f"{words.clock(incident.fault_t - run.timeline.start):>7}  ", palette.muted)
+        left.append(words.headline(incident))
+        if incident.ranks_after not in (None, incident.ranks_before):
+            left.append(f", {incident.ranks_before} → {incident.ranks_after} ranks")
+    else:
+        left.append(words.kind(opened.kind) + ("" if opened.rank is None else f" r{opened.rank}"))
+        left.append("" if opened.step is None else f" @{opened.step}", palette.muted)
+        verdict = {"restart": "…", "warn": ""}.get(opened.action, words.label(opened.action))
+        if incident.recovered_t is not None:
+            verdict = words.duration(incident.recovered_t - incident.fault_t)
+    return spread(left, Text.assemble((verdict, palette.level(level))), width)
+
+
+class Events(Panel):
+    def draw(self, view: View, width: int, height: int) -> list[Text]:
+        self.set_title("Events")
+        run = view.frame.run
+        recent = list(run.history)[-height:] if height else []
+        return [event_line(run, event, view.palette) for event in recent]
+
+
+def event_line(run: RunState, event: ev.Event, palette: Palette) -> Text:
+    symbol, level, text = words.describe(event)
+    return Text.assemble(
+        (f"{words.clock(event.t - run.timeline.start):>7} ", palette.muted),
+        (f"{symbol} ", palette.level(level)),
+        (text, palette.level("text" if level == "good" else level)),
+    )

@@ -1,0 +1,200 @@
+"""Figures, incidents and events in words. Every view takes its wording from here."""
+
+import math
+
+from ftsup.protocol import events as ev
+from ftsup.protocol.fold import Incident, RunState
+from ftsup.protocol.text import count, printable
+from ftsup.protocol.units import format_bytes, format_duration
+from ftsup.tui.theme import CHECKPOINT, FAULT, WARNING
+
+NONE = "–"
+_SOURCES = {"memory": "memory", "peer": "a peer", "disk": "disk", "start": "the start"}
+_KINDS = {"nan": "NaN", "spike": "loss spike", "lost_host": "lost host"}
+PROTECTIONS = {
+    "memory": "snapshots in memory, and checkpoints on disk",
+    "disk": "checkpoints on disk",
+    "restart": "restarts; the script restores its own state",
+}
+
+
+def one_line(text: str, limit: int = 2000) -> str:
+    """Anyone's text, made safe for one line of a terminal."""
+    return " ".join(printable(text[:limit]).split())
+
+
+def label(name: str) -> str:
+    return one_line(name, 60).replace("_", " ")
+
+
+def duration(seconds: float | None) -> str:
+    return NONE if seconds is None else format_duration(max(seconds, 0.0))
+
+
+def percent(share: float | None) -> str:
+    return NONE if share is None else f"{share:.1%}"
+
+
+def number(value: float | None) -> str:
+    return NONE if value is None or not math.isfinite(value) else f"{value:.4g}"
+
+
+def rate(value: float | None) -> str:
+    if value is None:
+        return NONE
+    for suffix, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= size:
+            return f"{value / size:.1f}{suffix}"
+    return f"{value:.0f}"
+
+
+def money(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.1 or amount == 0 else f"${amount:.4f}"
+
+
+def clock(seconds: float, tenths: bool = True) -> str:
+    """Time since the start of the run, as on a stopwatch."""
+    minutes, rest = divmod(int(max(seconds, 0.0) * 10), 600)
+    if minutes >= 60:
+        return f"{minutes // 60}:{minutes % 60:02d}:{rest // 10:02d}"
+    return f"{minutes}:{rest // 10:02d}" + (f".{rest % 10}" if tenths else "")
+
+
+def steps_done(step: int, total: int | None) -> str:
+    return f"{step:,}" if total is None else f"{step:,}/{total:,}"
+
+
+def kind(name: str) -> str:
+    return _KINDS.get(name) or label(name)
+
+
+def mark(opened: ev.IncidentOpened) -> tuple[str, str]:
+    """An incident's symbol and level."""
+    return (WARNING, "warn") if opened.action == "warn" else (FAULT, "bad")
+
+
+def headline(incident: Incident) -> str:
+    """As in `crash on rank 2 at step 20`."""
+    opened = incident.opened
+    text = kind(opened.kind)
+    if opened.rank is not None:
+        text += f" on rank {opened.rank}"
+    elif opened.kind != "lost_host":
+        text += ", rank unknown,"
+    return text.rstrip(",") if opened.step is None else f"{text} at step {opened.step:,}"
+
+
+def cause(incident: Incident) -> str:
+    text = label(incident.opened.cause)
+    if incident.injected is None:
+        return text
+    return f"{text} (injected" + (")" if incident.injected == text else f" {incident.injected})")
+
+
+def verdict(incident: Incident, now: float) -> tuple[str, str]:
+    """How it went or is going, in a few words, and the level of that."""
+    action = incident.opened.action
+    if action == "warn":
+        return "warned; training went on", "warn"
+    if action != "restart":
+        return ("the run stopped" if action == "stop" else "the run failed"), "bad"
+    if incident.recovered_t is not None:
+        return f"recovered in {duration(incident.recovered_t - incident.fault_t)}", "good"
+    if incident.abandoned_t is not None:
+        return "the run ended before it recovered", "bad"
+    doing = {"restart": "restarting all ranks", "restore": "restoring", "redo": "redoing"}
+    return doing[incident.phases(now)[-1][0]], "warn"
+
+
+def consequences(run: RunState, incident: Incident) -> list[str]:
+    """What it changed and cost, the most notable first."""
+    parts = []
+    if incident.ranks_after not in (None, incident.ranks_before):
+        parts.append(f"{incident.ranks_before} → {incident.ranks_after} ranks")
+    if incident.opened.action != "warn":
+        parts.append(f"{duration(run.lost_s(incident))} lost")
+    if incident.opened.cost_per_step_s is not None:
+        parts.append(f"adds {duration(incident.opened.cost_per_step_s)} to each step")
+    if incident.steps_redone is not None:
+        parts.append(f"{count(incident.steps_redone, 'step')} redone")
+    if incident.restored_from is not None:
+        parts.append(f"from {_source(incident.restored_from)}")
+    return parts
+
+
+def innermost(opened: ev.IncidentOpened, rows: int) -> list[str]:
+    """A traceback ends with its innermost call, and a dumped stack begins with it."""
+    lines = [line[:500] for line in printable(opened.detail).expandtabs().strip("\n").splitlines()]
+    return lines[:rows] if "most recent call first" in opened.detail else lines[-rows:]
+
+
+def _source(name: str) -> str:
+    return _SOURCES.get(name) or label(name)
+
+
+def describe(event: ev.Event) -> tuple[str, str, str]:
+    """An event's symbol, level and sentence. Levels `warn` and `bad` mean trouble."""
+    symbol, level, text = _trouble(event) or _routine(event)
+    return symbol, level, one_line(text)
+
+
+def _trouble(event: ev.Event) -> tuple[str, str, str] | None:
+    match event:
+        case ev.IncidentOpened():
+            return *mark(event), f"{kind(event.kind)}: {event.evidence}"
+        case ev.FaultInjected():
+            return "↯", "warn", f"injected {event.kind} into rank {event.rank}"
+        case ev.RolledBack():
+            return "↺", "warn", f"rolled back to step {event.step:,}"
+        case ev.BatchSkipped():
+            return "↷", "warn", f"the batch of step {event.step:,} is skipped"
+        case ev.DeviceEvicted():
+            spare = "" if event.replacement is None else f"; device {event.replacement} replaces it"
+            return FAULT, "bad", f"device {event.device} taken out of use: {event.reason}{spare}"
+        case ev.CheckpointFailed():
+            return FAULT, "bad", f"checkpoint failed: {event.error}"
+        case ev.CheckpointRemoved() if event.reason != "pruned":
+            return "◇", "warn", f"checkpoint {event.step:,} removed: {event.reason}"
+        case ev.Notice() if event.level != "info":
+            return WARNING, "warn", event.text
+        case ev.RunEnded() if event.state != "finished":
+            level = "warn" if event.state == "stopped" else "bad"
+            return "■", level, f"{event.state}: {event.reason}"
+    return None
+
+
+def _routine(event: ev.Event) -> tuple[str, str, str]:
+    match event:
+        case ev.TrainingStarted() if event.step is not None:
+            loaded = "" if event.source == "start" else f", restored from {_source(event.source)}"
+            return "●", "good", f"training from step {event.step:,}{loaded}"
+        case ev.CheckpointCommitted():
+            size = f"{format_bytes(event.bytes)} in {duration(event.write_s)}"
+            return CHECKPOINT, "text", f"checkpoint {event.step:,} committed, {size}"
+        case ev.RunEnded():
+            return "✔", "good", f"finished: {event.reason}"
+        case ev.Notice():
+            return "·", "text", event.text
+    return "·", "muted", _detail(event)
+
+
+def _detail(event: ev.Event) -> str:
+    match event:
+        case ev.SupervisorStarted():
+            return f"supervisor started: {event.job}"
+        case ev.GenerationStarted():
+            how = "started" if event.standby == "off" else f"promoted from {event.standby} standby"
+            return f"generation {event.generation} {how}, {count(len(event.ranks), 'rank')}"
+        case ev.TrainingStarted():
+            return "the script is running"
+        case ev.PhaseStarted():
+            return f"rank {event.rank} entered {event.name}"
+        case ev.StandbyChanged():
+            return "no standby" if event.state == "none" else f"{event.depth} standby {event.state}"
+        case ev.CheckpointRemoved():
+            return f"checkpoint {event.step:,} pruned"
+        case ev.IntervalChanged():
+            return f"checkpoint interval: {event.why}"
+        case ev.ShutdownStarted():
+            return f"shutting down: {event.reason}"
+    return type(event).__name__
