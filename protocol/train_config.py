@@ -25,7 +25,7 @@ class TrainConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     val_data: str | None = None
     """None: the files of `data` that are named so, or the end of a text."""
     tokenizer: str | None = None
-    """A folder with GPT-2's vocab.json and merges.txt. None: from Hugging Face."""
+    """A folder with GPT-2's merges.txt. None: from Hugging Face."""
     shuffle: bool | None = None
 
     n_layer: Annotated[int, msgspec.Meta(gt=0, le=4096)] | None = None

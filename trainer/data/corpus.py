@@ -1,22 +1,25 @@
 """Turns `--data` into tokens to train on and tokens to validate on."""
 
+import fcntl
+import os
 import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from ftsup.protocol.errors import UsageError
 from ftsup.trainer.data.documents import read_pieces
 from ftsup.trainer.data.files import find_files, is_validation
-from ftsup.trainer.data.kinds import kind_of
+from ftsup.trainer.data.hub import cache_dir
+from ftsup.trainer.data.kinds import Kind, kind_of
+from ftsup.trainer.data.prepare import Tokeniser, held_out_tokens
 from ftsup.trainer.data.shards import open_shard
 from ftsup.trainer.data.stream import InMemory, Tokens, TokenStream
 from ftsup.trainer.data.tokenizer import single_byte_tokens
 
-# Text without validation files gives up its end: a twentieth, within these bounds.
-MIN_HELD_OUT_TOKENS = 1024
-MAX_HELD_OUT_TOKENS = 1 << 22
 # Every rank holds a text that is read as bytes in its own memory.
 MAX_BYTE_TEXT = 1 << 28
 
@@ -38,11 +41,14 @@ def open_corpus(
     if data is None:
         notices.append("no --data was given: training on Python's standard library, byte by byte")
         text = standard_library()
-        tokens = text if as_bytes else single_byte_tokens(text)
+        tokens = np.frombuffer(text if as_bytes else single_byte_tokens(text), np.uint8)
         train, is_text = TokenStream([InMemory("Python's standard library", tokens)]), True
     else:
         files, named_val = _set_aside(data, val_files)
-        val_files = val_files or named_val
+        if named_val and not val_files:
+            val_files = named_val
+            more = f" and {len(val_files) - 1:,} more" if len(val_files) > 1 else ""
+            notices.append(f"validating, and not training, on {val_files[0].name}{more}")
         train, is_text = _open(files, as_bytes, tokenizer)
         if not len(train):
             raise UsageError(f"{data} is empty; give a file with some text or tokens in it")
@@ -62,14 +68,14 @@ def open_corpus(
     return Corpus(train, val, is_text, notices)
 
 
-def standard_library() -> np.ndarray[tuple[int], np.dtype[np.uint8]]:
+def standard_library() -> bytes:
     """Its top-level modules: a few MB that no installed package changes."""
     folder = Path(sysconfig.get_path("stdlib"))
     names = sorted(path.name for path in folder.glob("[a-z]*.py"))
     text = b"".join((folder / n).read_bytes() for n in names if not n.endswith("customize.py"))
     if not text:
         raise UsageError(f"this Python has no source files in {folder} to train on; give --data")
-    return np.frombuffer(text, np.uint8)
+    return text
 
 
 def _set_aside(data: str, val_files: list[Path]) -> tuple[list[Path], list[Path]]:
@@ -95,7 +101,44 @@ def _open(files: list[Path], as_bytes: bool, tokenizer: str | None) -> tuple[Tok
         binary = next(path for path in files if kinds[path].is_shard)
         raise UsageError(f"{texts[0]} is text and {binary} is not; give files of one kind")
     name = str(files[0]) if len(files) == 1 else f"the text in {files[0].parent}"
-    return TokenStream([InMemory(name, _bytes_of(files))]), True
+    tokens = _bytes_of(files) if as_bytes else _tokens_of(files, tokenizer)
+    return TokenStream([InMemory(name, tokens)]), True
+
+
+def _tokens_of(files: list[Path], tokenizer: str | None) -> Tokens:
+    """Tokenised once into the cache; the ranks, and every restart, only map the result."""
+    stats = [(os.path.realpath(path), path.stat()) for path in files]
+    versions = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+    text, version = (xxhash.xxh3_64_hexdigest(ascii(key).encode()) for key in (files, versions))
+    cached = cache_dir("tokens") / f"{text}-{version}.bin"
+    try:
+        with cached.with_name(f"{text}.lock").open("w") as lock:
+            with suppress(OSError):  # Without locks, processes only repeat each other's work.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not cached.exists():
+                _tokenise(files, tokenizer, cached)
+                for stale in set(cached.parent.glob(f"{text}-*")) - {cached}:
+                    stale.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot keep the tokens of {files[0]} in {cached.parent}: {error.strerror}; set "
+            "FTSUP_CACHE_DIR to another folder, or use `ftsup data prepare`"
+        ) from None
+    shard = open_shard(cached, Kind.BARE)
+    return shard.tokens() if len(shard) else np.empty(0, np.uint16)
+
+
+def _tokenise(files: list[Path], tokenizer: str | None, into: Path) -> None:
+    partial = into.with_suffix(f".{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            for tokens in Tokeniser(tokenizer).tokens(files):
+                file.write(tokens.tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(into)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _bytes_of(files: list[Path]) -> Tokens:
@@ -114,8 +157,8 @@ def _bytes_of(files: list[Path]) -> Tokens:
 
 
 def _hold_out(text: TokenStream) -> tuple[TokenStream, TokenStream | None]:
-    held_out = min(len(text) // 20, MAX_HELD_OUT_TOKENS)
-    if held_out < MIN_HELD_OUT_TOKENS:
+    held_out = held_out_tokens(len(text))
+    if not held_out:
         return text, None
     (source,) = text.sources
     train, val = np.split(source.tokens(), [len(text) - held_out])

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import itertools
 import json
 import re
 import zlib
@@ -11,11 +10,11 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ftsup.protocol.errors import UsageError
-from ftsup.trainer.data.kinds import BYTE_ORDER_MARKS, GZIP_MAGIC, Kind, kind_of
+from ftsup.trainer.data.kinds import GZIP_MAGIC, Kind, encoding_of, kind_of
 
 PIECE_CHARS = 1 << 18
+MAX_PIECE_CHARS = 1 << 20
 # GPT-2 never joins a word to the white space after it, so a cut here changes no token.
-# Python counts \x1c to \x1f as white space, and the tokenizer does not.
 _LAST_CUT = re.compile(r".*\S(?=[ \n\t])", re.DOTALL)
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
 
@@ -62,8 +61,7 @@ def read_pieces(
 def _decoded(raw: io.BufferedReader) -> IO[str]:
     """Without its byte order mark, and with every kind of line end as a newline."""
     binary = gzip.GzipFile(fileobj=raw) if raw.peek(3).startswith(GZIP_MAGIC) else raw
-    head = binary.peek(4)
-    encoding = next((e for mark, e in BYTE_ORDER_MARKS.items() if head.startswith(mark)), "utf-8")
+    encoding = encoding_of(binary.peek(4))
     # Bad bytes are let through here and found by `_check`, which knows their line.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
     return io.TextIOWrapper(binary, encoding, errors)
@@ -88,7 +86,7 @@ def _text(path: Path, file: IO[str]) -> Iterator[Piece]:
         rest += more
         # Text with no white space at all has to be cut somewhere.
         cut = found.end() if (found := _LAST_CUT.match(rest)) else 0
-        cut = cut or (len(rest) if len(rest) > 4 * PIECE_CHARS else 0)
+        cut = cut or (len(rest) if len(rest) > MAX_PIECE_CHARS else 0)
         if cut:
             yield Piece(rest[:cut], opens)
             rest, opens = rest[cut:], False
@@ -103,7 +101,7 @@ def _documents(texts: Iterator[str | None]) -> Iterator[Piece]:
 
 
 def _jsonl(path: Path, file: IO[str], field: str) -> Iterator[str | None]:
-    for number, line in zip(itertools.count(1), file):
+    for number, line in enumerate(file, 1):
         _check(path, line, number)
         # Files that were joined end to end keep their byte order marks.
         line = line.strip().lstrip("\ufeff")

@@ -3,6 +3,8 @@
 import codecs
 import re
 import stat
+import zlib
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
@@ -37,6 +39,9 @@ _UNREADABLE = {
 }
 # Token ids are full of these bytes, and no text has them.
 _CONTROL = re.compile(rb"[\x00-\x06]")
+
+_WIDE_ASCII = re.compile(rb"\x00?(?:[\t\n\r -~]\x00){24}")
+_RECORD = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
 
 
 class Kind(Enum):
@@ -99,7 +104,16 @@ def kind_of(path: Path) -> Kind:
         return Kind.PARQUET
     if suffix in JSONL_SUFFIXES:
         return Kind.JSONL
-    marked = head.startswith((*BYTE_ORDER_MARKS, GZIP_MAGIC))
-    if suffix in TEXT_SUFFIXES or marked or not _CONTROL.search(head):
+    if suffix in TEXT_SUFFIXES:
         return Kind.TEXT
-    return Kind.BARE
+    if head.startswith(GZIP_MAGIC):
+        with suppress(zlib.error):
+            head = zlib.decompressobj(31).decompress(head, HEAD_BYTES)
+    elif _CONTROL.search(head) and not head.startswith(tuple(BYTE_ORDER_MARKS)):
+        # Text in UTF-16 with no mark is called text here, to be refused with that cause.
+        return Kind.TEXT if _WIDE_ASCII.match(head) else Kind.BARE
+    return Kind.JSONL if _RECORD.match(head.decode(encoding_of(head), "replace")) else Kind.TEXT
+
+
+def encoding_of(head: bytes) -> str:
+    return next((name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), "utf-8")

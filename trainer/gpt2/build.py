@@ -1,6 +1,8 @@
 """Builds the model and its optimizer on this rank, under DDP or FSDP2."""
 
 import os
+import tempfile
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from ftsup.protocol.train_config import TrainConfig
+from ftsup.trainer.data.hub import cache_dir
 from ftsup.trainer.gpt2 import weights
 from ftsup.trainer.gpt2.execution import Execution, choose
 from ftsup.trainer.gpt2.model import GPT
@@ -49,6 +52,8 @@ def build_model(
     model.to_empty(device=device)
     if resuming:
         weights.clear(model)
+    elif recipe.train.init_from is not None:
+        weights.load_pretrained(model, recipe.train.init_from)
     else:
         weights.initialise(model, recipe.train.seed)
     if how.sharded or not dist.is_initialized():
@@ -73,6 +78,10 @@ def _shard(model: GPT, how: Execution) -> None:
 
 def _compile(model: GPT) -> None:
     """All blocks share one compiled graph, and DDP's and FSDP2's hooks run between them."""
+    # Importing the compiler sets this to a folder in /tmp, which a reboot would empty.
+    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    if chosen is None or chosen.startswith(os.path.join(tempfile.gettempdir(), "torchinductor_")):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compiled"))
     torch._dynamo.config.optimize_ddp = False
     for block in model.h:
         block.forward = torch.compile(block.forward, dynamic=False)
@@ -83,6 +92,6 @@ def build_optimizer(model: nn.Module, train: TrainConfig) -> torch.optim.AdamW:
     """Matrices in the first group, which decays; biases and gains in the second."""
     matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.dim() == 1]
-    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     betas = (train.beta1, train.beta2)
     return torch.optim.AdamW(groups, betas=betas, weight_decay=train.weight_decay, fused=True)

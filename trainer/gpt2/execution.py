@@ -3,8 +3,11 @@
 None of this is stored with a run: a resume on other hardware chooses again.
 """
 
+import importlib.util
 import math
+import os
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -12,6 +15,8 @@ from ftsup.protocol.units import format_bytes
 from ftsup.trainer.gpt2.recipe import Device, Recipe, either
 
 MAX_MICRO_BATCH_TOKENS = {"cuda": 32 * 1024, "cpu": 2048}
+# malloc maps anything larger afresh each time. Logits that large make `tiny` three times slower.
+MAX_REUSED_BYTES = 32 << 20
 # The CUDA context, library workspaces and NCCL's buffers; on a CPU, Python and torch.
 FIXED_BYTES = {"cuda": 1_500_000_000, "cpu": 400_000_000}
 # An automatic choice leaves room for fragmentation, and for error in the estimate.
@@ -54,6 +59,16 @@ class Execution:
     compile: bool
     recompute: bool
 
+    def __str__(self) -> str:
+        mode = "layers stay gathered" if self.keep_gathered else "layers are gathered as needed"
+        words = [
+            f"FSDP2 ({mode})" if self.sharded else "DDP",
+            f"micro-batches of up to {self.micro_batch_size}",
+            "bf16" if self.bf16 else "fp32",
+            "compiled" if self.compile else "not compiled",
+        ]
+        return ", ".join(words + ["activation checkpointing"] * self.recompute)
+
 
 def choose(
     recipe: Recipe, device: Device, world_size: int, memory_bytes: int | None, has_bf16: bool = True
@@ -61,12 +76,17 @@ def choose(
     """The fastest way that the settings allow and that fits; failing that, the smallest."""
     train = recipe.train
     share = math.ceil(recipe.batch_size / world_size)
-    largest = max(1, MAX_MICRO_BATCH_TOKENS[device] // recipe.seq_len)
+    tokens = MAX_MICRO_BATCH_TOKENS[device]
+    if device == "cpu" and train.model == "tiny":
+        tokens = min(tokens, MAX_REUSED_BYTES // (4 * recipe.shape.vocab_size))
+    largest = max(1, tokens // recipe.seq_len)
     sizes = [largest >> halvings for halvings in range(largest.bit_length())]
     if train.micro_batch_size is not None:
         sizes = [train.micro_batch_size]
     modes = [True, False] if train.keep_gathered is None else [train.keep_gathered]
     bf16 = train.precision == "bf16" if train.precision else device == "cuda" and has_bf16
+    worth_compiling = device == "cuda" and train.model != "tiny"
+    compiled = either(train.compile, worth_compiling and not missing_for_compile(device))
     candidates = [
         Execution(
             device,
@@ -75,7 +95,7 @@ def choose(
             keep_gathered=keep_gathered,
             micro_batch_size=min(size, share),
             bf16=bf16,
-            compile=either(train.compile, device == "cuda" and train.model != "tiny"),
+            compile=compiled,
             recompute=train.activation_checkpointing,
         )
         for keep_gathered in modes
@@ -85,6 +105,15 @@ def choose(
         if memory_bytes is None or estimate_bytes(recipe, candidate) <= HEADROOM * memory_bytes:
             return candidate
     return min(candidates, key=lambda candidate: estimate_bytes(recipe, candidate))
+
+
+def missing_for_compile(device: Device) -> str | None:
+    if device == "cpu":
+        return None if shutil.which(os.environ.get("CXX", "g++")) else "a C++ compiler (g++)"
+    if importlib.util.find_spec("triton") is None:
+        return "the triton package"
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    return None if any(map(shutil.which, compilers)) else "a C compiler (gcc)"
 
 
 def estimate_bytes(recipe: Recipe, how: Execution) -> int:

@@ -10,6 +10,14 @@ from torch.utils.checkpoint import checkpoint
 from ftsup.trainer.gpt2.shape import Shape
 
 
+class LayerNorm(nn.LayerNorm):
+    """Takes the fp32 residual stream also where FSDP2 has gathered its weights in bf16."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight.float(), self.bias.float()
+        return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
+
+
 class Attention(nn.Module):
     def __init__(self, shape: Shape, dropout: float) -> None:
         super().__init__()
@@ -19,13 +27,18 @@ class Attention(nn.Module):
         self.c_proj = nn.Linear(shape.n_embd, shape.n_embd)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            part.unflatten(-1, (self.n_head, -1)).transpose(1, 2)  # (batch, head, time, channel)
-            for part in self.c_attn(x).chunk(3, dim=-1)
-        )
+        q, k, v = self.heads(x)
         dropout = self.dropout if self.training else 0.0
         mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
-        return F.dropout(self.c_proj(mixed.transpose(1, 2).flatten(2)), dropout)
+        return F.dropout(self.merge(mixed), dropout)
+
+    def heads(self, x: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each (batch, head, time, channel)."""
+        parts = self.c_attn(x).chunk(3, dim=-1)
+        return [part.unflatten(-1, (self.n_head, -1)).transpose(1, 2) for part in parts]
+
+    def merge(self, heads: Tensor) -> Tensor:
+        return cast(Tensor, self.c_proj(heads.transpose(1, 2).flatten(2)))
 
 
 class MLP(nn.Module):
@@ -44,9 +57,9 @@ class Block(nn.Module):
     def __init__(self, shape: Shape, dropout: float, recompute: bool) -> None:
         super().__init__()
         self.recompute = recompute
-        self.ln_1 = nn.LayerNorm(shape.n_embd)
+        self.ln_1 = LayerNorm(shape.n_embd)
         self.attn = Attention(shape, dropout)
-        self.ln_2 = nn.LayerNorm(shape.n_embd)
+        self.ln_2 = LayerNorm(shape.n_embd)
         self.mlp = MLP(shape, dropout)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -69,19 +82,19 @@ class GPT(nn.Module):
         self.wte = _embedding(shape.vocab_size, shape.n_embd)
         self.wpe = _embedding(shape.block_size, shape.n_embd)
         self.h = nn.ModuleList(Block(shape, dropout, recompute) for _ in range(shape.n_layer))
-        self.ln_f = nn.LayerNorm(shape.n_embd)
+        self.ln_f = LayerNorm(shape.n_embd)
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         """The mean loss, or without `targets` the logits: (batch, time, vocabulary)."""
-        x = self.features(tokens)
-        return self.logits(x) if targets is None else self.loss(x, targets)
-
-    def features(self, tokens: Tensor) -> Tensor:
-        x = self.wte(tokens) + self.wpe.weight[: tokens.size(1)]
+        # The residual stream is fp32 in any precision, so that DDP and FSDP2 round alike.
+        x = self.wte(tokens).float() + self.wpe.weight[: tokens.size(1)]
         x = F.dropout(x, self.dropout, self.training)
         for block in self.h:
             x = block(x)
-        return cast(Tensor, x)
+        return self.logits(x) if targets is None else self.loss(x, targets)
+
+    def blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.h))
 
     def logits(self, x: Tensor) -> Tensor:
         # The vocabulary is padded for this product only. Checkpoints keep GPT-2's own shapes,

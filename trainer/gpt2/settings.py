@@ -9,7 +9,8 @@ from ftsup.protocol.errors import UsageError
 from ftsup.protocol.train_config import TrainConfig
 from ftsup.trainer.data.corpus import Corpus, open_corpus
 from ftsup.trainer.data.tokenizer import BYTE_VOCAB_SIZE, GPT2_VOCAB_SIZE
-from ftsup.trainer.gpt2.execution import choose, memory_warning
+from ftsup.trainer.gpt2.execution import choose, memory_warning, missing_for_compile
+from ftsup.trainer.gpt2.pretrained import adopt
 from ftsup.trainer.gpt2.recipe import Device, Recipe, either, fill_defaults
 
 
@@ -30,10 +31,10 @@ def resolve(
     for stream in filter(None, (corpus.train, corpus.val)):
         stream.check_vocabulary(recipe.shape.vocab_size)
 
-    notices = [*corpus.notices]
-    how = choose(recipe, device, world_size, device_memory_bytes)
-    if device_memory_bytes and (warning := memory_warning(recipe, how, device_memory_bytes)):
-        notices.append(warning)
+    if train.compile and (missing := missing_for_compile(device)):
+        raise UsageError(f"compile = true needs {missing}; install it, or turn compile off")
+    notices = _data_notices(recipe, corpus)
+    notices += _machine_notices(recipe, device, world_size, device_memory_bytes)
 
     identity = {
         "model": recipe.train.model,
@@ -49,14 +50,14 @@ def resolve(
 
 def load_recipe(train: TrainConfig, device: Device) -> tuple[Recipe, Corpus]:
     """The part of `resolve` that each rank repeats. It reads no more than the shards' headers."""
-    train = fill_defaults(train, device)
+    train = fill_defaults(adopt(train), device)
     train = replace(
         train,
         data=_absolute(train.data),
         val_data=_absolute(train.val_data),
         tokenizer=_absolute(train.tokenizer),
     )
-    as_bytes = train.model == "tiny" and either(train.vocab_size, 0) < GPT2_VOCAB_SIZE
+    as_bytes = train.vocab_size < GPT2_VOCAB_SIZE if train.vocab_size else train.model == "tiny"
     corpus = open_corpus(train.data, train.val_data, as_bytes=as_bytes, tokenizer=train.tokenizer)
     vocab_size = BYTE_VOCAB_SIZE if as_bytes and corpus.is_text else GPT2_VOCAB_SIZE
     train = replace(
@@ -79,6 +80,35 @@ def check_world_size(recipe: Recipe, world_size: int) -> None:
             f"{world_size} ranks cannot share a batch of {recipe.batch_size} sequences; use fewer "
             "ranks, or raise batch_size in the config file of a new run"
         )
+
+
+def _data_notices(recipe: Recipe, corpus: Corpus) -> list[str]:
+    notices = [*corpus.notices]
+    passes = recipe.steps * recipe.tokens_per_step / len(corpus.train)
+    if passes >= 2:
+        notices.append(
+            f"{recipe.steps:,} steps pass over the {len(corpus.train):,} training tokens about "
+            f"{passes:,.0f} times"
+        )
+    if corpus.val is None and recipe.train.eval_every:
+        notices.append("there is no validation data, so no validation loss; val_data names some")
+    return notices
+
+
+def _machine_notices(
+    recipe: Recipe, device: Device, world_size: int, memory_bytes: int | None
+) -> list[str]:
+    train, notices = recipe.train, []
+    how = choose(recipe, device, world_size, memory_bytes if device == "cuda" else None)
+    if train.model != "tiny":
+        notices.append(f"a step is {recipe.batch_size:,} × {recipe.seq_len:,} tokens: {how}")
+        if device == "cuda" and train.compile is None and (lack := missing_for_compile(device)):
+            notices.append(f"training is slower without torch.compile, which needs {lack}")
+    if device == "cpu" and memory_bytes is None:
+        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world_size
+    if memory_bytes and (warning := memory_warning(recipe, how, memory_bytes)):
+        notices.append(warning)
+    return notices
 
 
 def _absolute(path: str | None) -> str | None:

@@ -25,6 +25,24 @@ class Shape:
         outside_blocks = (self.vocab_size + self.block_size + 2) * self.n_embd
         return self.n_layer * self.block_parameters + outside_blocks
 
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """Every parameter's name and size."""
+        width = self.n_embd
+        sizes: dict[str, tuple[int, ...]] = {
+            "wte.weight": (self.vocab_size, width),
+            "wpe.weight": (self.block_size, width),
+        }
+        layers: dict[str, tuple[int, ...]] = {"ln_f": (width,)}
+        for block in range(self.n_layer):
+            layers[f"h.{block}.ln_1"] = layers[f"h.{block}.ln_2"] = (width,)
+            layers[f"h.{block}.attn.c_attn"] = (3 * width, width)
+            layers[f"h.{block}.attn.c_proj"] = (width, width)
+            layers[f"h.{block}.mlp.c_fc"] = (4 * width, width)
+            layers[f"h.{block}.mlp.c_proj"] = (width, 4 * width)
+        for layer, size in layers.items():
+            sizes |= {f"{layer}.weight": size, f"{layer}.bias": size[:1]}
+        return sizes
+
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, counted as nanoGPT does, so that MFU figures compare."""
         multiplied = self.n_layer * self.block_parameters

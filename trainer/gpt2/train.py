@@ -14,6 +14,7 @@ from ftsup.protocol.config import load_config
 from ftsup.protocol.errors import UsageError
 from ftsup.protocol.train_config import TrainConfig
 from ftsup.trainer.gpt2.execution import peak_flops
+from ftsup.trainer.gpt2.profile import CommunicationProfile
 from ftsup.trainer.gpt2.settings import check_world_size, load_recipe
 from ftsup.trainer.gpt2.step import Trainer
 
@@ -25,6 +26,9 @@ def train(config: TrainConfig) -> None:
     recipe, corpus = load_recipe(config, "cuda" if job.device.type == "cuda" else "cpu")
     check_world_size(recipe, job.world_size)
     trainer = Trainer(recipe, corpus, job.device, job.resuming)
+    profile = CommunicationProfile(job.device)
+    if job.rank == 0:
+        print(f"{recipe.train.model}, {recipe.shape.parameters:,} parameters: {trainer.how}")
 
     job.track(model=trainer.model, optimizer=trainer.optimizer)
     job.describe(
@@ -35,9 +39,17 @@ def train(config: TrainConfig) -> None:
     )
 
     for step in job.steps(recipe.steps, warmup=trainer.warm_up):
+        if recipe.profiles(step):
+            with job.phase("profile"):
+                profile.start()
+
         lr = recipe.schedule.at(step, job.last_rollback)
         loss, grad_norm = trainer.train_step(step, lr)
         job.log(loss=loss, grad_norm=grad_norm, lr=lr)
+
+        if recipe.profiles(step):
+            with job.phase("profile"):
+                job.log(**profile.stop())
 
         if corpus.val is not None and recipe.evaluates_after(step):
             with job.phase("eval"):

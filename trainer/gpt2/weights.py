@@ -5,10 +5,14 @@ from collections.abc import Iterator
 
 import torch
 import xxhash
+from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ftsup.protocol.errors import UsageError
 from ftsup.trainer.gpt2.model import GPT
+from ftsup.trainer.gpt2.pretrained import is_transposed, open_pretrained
+from ftsup.trainer.gpt2.shape import Shape
 
 # Every band of this many rows has its own seed, so a weight is the same however it is sharded.
 BAND_ROWS = 128
@@ -48,7 +52,37 @@ def initialise(model: GPT, seed: int) -> None:
 
 
 @torch.no_grad()
+def load_pretrained(model: GPT, source: str) -> None:
+    pretrained = open_pretrained(source)
+    if pretrained.shape != model.shape:
+        raise UsageError(
+            f"{source} is {pretrained.shape}, and the settings ask for {model.shape}; leave the "
+            "sizes out of the config file"
+        )
+    for name, rows, first in own_rows(model):
+        if not len(rows):
+            continue
+        path, key = pretrained.tensors[name]
+        mine = slice(first, first + len(rows))
+        with safe_open(path, "pt") as file:
+            stored = file.get_slice(key)
+            rows.copy_(stored[:, mine].T if is_transposed(name) else stored[mine])
+
+
+@torch.no_grad()
 def clear(model: GPT) -> None:
     """For a model whose weights are about to be restored: finite, and nothing more."""
     for _, rows, _ in own_rows(model):
         rows.zero_()
+
+
+def check_weights(shape: Shape, weights: dict[str, Tensor]) -> None:
+    expected = shape.tensors()
+    found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    for name in sorted(expected.keys() | found.keys()):
+        if found.get(name) != expected.get(name):
+            raise UsageError(
+                f"the checkpoint does not fit the run's config.toml: {name} is "
+                f"{found.get(name, 'missing')} and should be {expected.get(name, 'absent')}; put "
+                "back the settings that the run was trained with"
+            )

@@ -1,0 +1,1 @@
+from tests.data.samples import encoding, own_cache  # noqa: F401

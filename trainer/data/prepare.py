@@ -1,0 +1,241 @@
+"""Tokenises documents into llm.c shards, in parallel and in bounded memory."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from ftsup.protocol.errors import FtsupError, UsageError
+from ftsup.protocol.text import count
+from ftsup.trainer.data.documents import PIECE_CHARS, Piece, read_pieces
+from ftsup.trainer.data.files import is_validation
+from ftsup.trainer.data.kinds import SHARD_SUFFIXES
+from ftsup.trainer.data.shards import llmc_header
+from ftsup.trainer.data.stream import Tokens
+from ftsup.trainer.data.tokenizer import END_OF_TEXT, END_OF_TEXT_MARK, encode, load_encoding
+
+SHARD_TOKENS = 100_000_000
+# Data without validation files gives up its end: a twentieth, within these bounds.
+MIN_HELD_OUT_TOKENS = 1024
+MAX_HELD_OUT_TOKENS = 1 << 22
+_OWN_SHARD = re.compile(r"(train|val)_[0-9]{6}\.bin")
+
+
+def held_out_tokens(total: int) -> int:
+    share = min(total // 20, MAX_HELD_OUT_TOKENS)
+    return share if share >= MIN_HELD_OUT_TOKENS else 0
+
+
+@dataclass
+class Prepared:
+    documents: int = 0
+    tokens: int = 0
+    """All of them, with one end-of-text mark before each document."""
+    train_tokens: int = 0
+    val_tokens: int = 0
+    shards: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+class Tokeniser:
+    """Turns files into tokens, in their order whatever the number of threads."""
+
+    def __init__(
+        self,
+        tokenizer: str | None = None,
+        *,
+        text_field: str = "text",
+        split_at_marks: bool = False,
+        workers: int | None = None,
+        on_progress: Callable[[int], None] = lambda bytes_done: None,
+    ) -> None:
+        self._encoding = load_encoding(tokenizer)
+        self._text_field = text_field
+        self._split_at_marks = split_at_marks
+        self._workers = workers or len(os.sched_getaffinity(0))
+        self._on_progress = on_progress
+        self._bytes_done = 0
+        self.documents = 0
+        self.literal_marks = 0
+
+    def tokens(self, files: Iterable[Path]) -> Iterator[Tokens]:
+        pending: deque[Future[Tokens]] = deque()
+        with ThreadPoolExecutor(self._workers) as pool:
+            for batch in self._batches(files):
+                pending.append(pool.submit(self._encode, batch))
+                if len(pending) > 2 * self._workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def _batches(self, files: Iterable[Path]) -> Iterator[list[Piece]]:
+        batch: list[Piece] = []
+        size = 0
+        for path in files:
+            pieces = read_pieces(path, self._text_field, self._report)
+            for piece in _split_at_marks(pieces) if self._split_at_marks else pieces:
+                self.documents += piece.opens_document
+                self.literal_marks += piece.text.count(END_OF_TEXT_MARK)
+                batch.append(piece)
+                size += len(piece.text)
+                if size >= PIECE_CHARS:
+                    yield batch
+                    batch, size = [], 0
+            self._bytes_done += path.stat().st_size
+            self._report(0)
+        if batch:
+            yield batch
+
+    def _report(self, position: int) -> None:
+        self._on_progress(self._bytes_done + position)
+
+    def _encode(self, batch: list[Piece]) -> Tokens:
+        parts: list[Tokens] = []
+        for piece in batch:
+            if piece.opens_document:
+                parts.append(np.array([END_OF_TEXT], np.uint32))
+            parts.append(encode(self._encoding, piece.text))
+        return np.concatenate(parts).astype("<u2")
+
+
+def _split_at_marks(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    opens = False
+    for piece in pieces:
+        for index, text in enumerate(piece.text.split(END_OF_TEXT_MARK)):
+            if index or piece.opens_document:
+                opens = True
+            if opens:  # A mark usually has a line of its own.
+                text = text.lstrip("\n")
+            if text and not (opens and text.isspace()):
+                yield Piece(text, opens)
+                opens = False
+
+
+class ShardWriter:
+    """Writes `NAME_000000.bin` and so on, each full but the last."""
+
+    def __init__(self, folder: Path, name: str, shard_tokens: int) -> None:
+        self._folder = folder
+        self._name = name
+        self._shard_tokens = shard_tokens
+        self._file: IO[bytes] | None = None
+        self._in_shard = 0
+        self.paths: list[Path] = []
+        self.total = 0
+
+    def write(self, tokens: Tokens) -> None:
+        while len(tokens):
+            if self._file is None:
+                self.paths.append(self._folder / f"{self._name}_{len(self.paths):06d}.bin")
+                self._file = self.paths[-1].open("wb")
+                self._file.write(llmc_header(0))
+            part, tokens = np.split(tokens, [self._shard_tokens - self._in_shard])
+            self._file.write(part.astype("<u2", copy=False).tobytes())
+            self._in_shard += len(part)
+            self.total += len(part)
+            if self._in_shard == self._shard_tokens:
+                self.close()
+
+    def close(self) -> None:
+        if self._file is not None:
+            with self._file as file:
+                file.seek(0)
+                file.write(llmc_header(self._in_shard))
+                file.flush()
+                os.fsync(file.fileno())
+            self._file, self._in_shard = None, 0
+
+
+def prepare(
+    files: Sequence[Path],
+    out: Path,
+    tokeniser: Tokeniser,
+    *,
+    shard_tokens: int = SHARD_TOKENS,
+    val_tokens: int | None = None,
+    overwrite: bool = False,
+) -> Prepared:
+    """Shards appear in `out` only once all are written, so a failure leaves no half data set."""
+    old = _shards_in_the_way(out, overwrite)
+    val_files = [path for path in files if is_validation(path)]
+    if len(val_files) == len(files):
+        val_files = []
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=".preparing-", dir=out))
+    except OSError as error:
+        raise UsageError(f"cannot write to {out}: {error.strerror}; choose another --out") from None
+    train, val = (ShardWriter(staging, name, shard_tokens) for name in ("train", "val"))
+    try:
+        for tokens in tokeniser.tokens(val_files):
+            val.write(tokens)
+        rest = tokeniser.tokens(path for path in files if path not in val_files)
+        _write_holding_out(rest, train, val, (val_tokens or 0) if val_files else val_tokens)
+        train.close()
+        val.close()
+        if not train.total:
+            raise UsageError(
+                f"--val-tokens {val_tokens:,} leaves none of the {val.total:,} tokens to train on"
+                if val_tokens and val.total
+                else f"there is no text in {files[0] if len(files) == 1 else 'these files'}"
+            )
+        for path in old:
+            path.unlink()
+        shards = [str(path.replace(out / path.name)) for path in train.paths + val.paths]
+    except OSError as error:
+        raise FtsupError(f"cannot write the shards to {out}: {error.strerror}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    notices = []
+    if val_files:
+        notices.append(f"set aside for validation by name: {', '.join(map(str, val_files[:5]))}")
+    if tokeniser.literal_marks:
+        notices.append(
+            f"{END_OF_TEXT_MARK} occurs {count(tokeniser.literal_marks, 'time')} and was read as "
+            "plain text; if it separates documents, add --split-at-endoftext"
+        )
+    total = train.total + val.total
+    return Prepared(tokeniser.documents, total, train.total, val.total, shards, notices)
+
+
+def _write_holding_out(
+    source: Iterable[Tokens], train: ShardWriter, val: ShardWriter, val_tokens: int | None
+) -> None:
+    """The end goes to `val`. The length is unknown until then, so `train` lags behind."""
+    lag = MAX_HELD_OUT_TOKENS if val_tokens is None else val_tokens
+    held: deque[Tokens] = deque([np.empty(0, "<u2")])
+    held_tokens = 0
+    for tokens in source:
+        held.append(tokens)
+        held_tokens += len(tokens)
+        while len(held) > 1 and held_tokens - len(held[0]) >= lag:
+            held_tokens -= len(held[0])
+            train.write(held.popleft())
+    if val_tokens is None:
+        val_tokens = held_out_tokens(train.total + held_tokens)
+    before, end = np.split(np.concatenate(held), [max(0, held_tokens - val_tokens)])
+    train.write(before)
+    val.write(end)
+
+
+def _shards_in_the_way(out: Path, overwrite: bool) -> list[Path]:
+    """Old shards beside new ones would be trained on with them."""
+    try:
+        names = sorted(os.listdir(out))
+    except OSError:
+        return []
+    shards = [out / n for n in names if Path(n).suffix.lower() in SHARD_SUFFIXES and n[0] != "."]
+    for path in shards:
+        if not _OWN_SHARD.fullmatch(path.name):
+            raise UsageError(f"{out} already holds {path.name}; choose an --out of its own")
+    if shards and not overwrite:
+        raise UsageError(f"{out} already holds shards; choose another --out, or add --overwrite")
+    return shards

@@ -1,0 +1,68 @@
+"""Measures how long one step communicates, and how much of that no computation hides."""
+
+import warnings
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile, record_function
+
+Span = tuple[float, float]
+_BEGINNING = "ftsup: step begins"
+_COMPUTING = ("aten::", "Torch-Compiled Region", "CompiledFunction")
+
+
+class CommunicationProfile:
+    """Starting and stopping are slow, and are apart so that the step can run outside a phase."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._on_gpu = device.type == "cuda"
+
+    def start(self) -> None:
+        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_gpu else [])]
+        self._profile = profile(activities=activities)
+        with warnings.catch_warnings(action="ignore"):
+            self._profile.start()
+        # A rank whose profiler starts late would count as communication on the others.
+        if dist.is_initialized():
+            dist.all_reduce(torch.zeros(1, device=self._device))
+        self._wait()
+        with record_function(_BEGINNING):
+            pass
+
+    def stop(self) -> dict[str, float]:
+        self._wait()
+        self._profile.stop()
+        events = self._profile.events()
+        del self._profile
+        beginning = next(event for event in events if event.name == _BEGINNING)
+        communication, computation = [], []
+        for event in events:
+            span = (event.time_range.start / 1e6, event.time_range.end / 1e6)
+            if event.time_range.start < beginning.time_range.start:
+                continue
+            if not self._on_gpu:
+                if event.name.startswith("gloo:"):
+                    communication.append(span)
+                elif event.thread == beginning.thread and event.name.startswith(_COMPUTING):
+                    computation.append(span)
+            elif event.device_type.name == "CUDA" and not event.is_user_annotation:
+                (communication if event.name.startswith("nccl") else computation).append(span)
+        return {
+            "comm_s": covered(communication),
+            "comm_exposed_s": max(0.0, covered(communication + computation) - covered(computation)),
+        }
+
+    def _wait(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize(self._device)
+
+
+def covered(spans: Iterable[Span]) -> float:
+    """The length of the spans' union."""
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
