@@ -10,6 +10,7 @@ from ftsup.protocol.timeline import FAULT_BUCKETS
 from ftsup.tui import words
 from ftsup.tui.theme import CHECKPOINT, FAULT, Palette
 
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 Cell = tuple[str, str]
@@ -97,18 +98,20 @@ def marks(run: RunState, span_s: float, width: int, palette: Palette) -> list[Ce
     return cells
 
 
-def ticks(span_s: float, most: int) -> list[float]:
-    """Round times from the start."""
+def ticks(span_s: float, most: int) -> list[tuple[float, str]]:
+    """Round times from the start, and their labels."""
     units = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200)
     least_s = span_s / max(most, 1)
     every_s = next((unit for unit in units if unit >= least_s), (least_s // 86400 + 1) * 86400)
-    return [index * every_s for index in range(int(span_s / every_s) + 1)]
+    name, unit_s = next(unit for unit in _UNITS if every_s >= unit[1])
+    times = (index * every_s for index in range(int(span_s / every_s) + 1))
+    return [(at_s, f"{at_s / unit_s:.0f} {name}" if at_s else "0") for at_s in times]
 
 
 def axis(span_s: float, width: int, palette: Palette) -> Text:
     line = ""
-    for at_s in ticks(span_s, width // 12):
-        tick, at = "╵" + words.clock(at_s, tenths=False), column(at_s, span_s, width)
+    for at_s, label in ticks(span_s, width // 12):
+        tick, at = f"╵{label}", column(at_s, span_s, width)
         if len(line) <= at <= width - len(tick):
             line = line.ljust(at) + tick
     return Text(line, palette.muted)

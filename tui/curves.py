@@ -34,6 +34,15 @@ def _extremes(values: "array[float]", size: int) -> list[int]:
     return sorted({0, len(values) - 1, *lows.tolist(), *highs.tolist(), *last})
 
 
+def tame(times: list[float]) -> tuple[list[float], bool]:
+    """Step times with the outliers cut down, and whether there were any.
+
+    One step that compiles for a minute would press all the others flat against the axis.
+    """
+    ceiling = 4 * sorted(times)[(len(times) - 1) * 9 // 10]
+    return [min(time, ceiling) for time in times], max(times) > ceiling
+
+
 def limits(values: list[float], from_zero: bool = False) -> tuple[float, float]:
     """The range of an axis, which is never empty."""
     low, high = min(values), max(values)

@@ -24,6 +24,7 @@ Tick = tuple[float, str]
 @dataclass
 class Chart:
     title: str
+    note: str
     points: str
     across: list[Tick]
     up: list[Tick]
@@ -41,7 +42,7 @@ def render_page(report: PostMortem) -> str:
     )
     charts = [
         _chart(run, "Loss", run.losses.values, words.number),
-        _chart(run, "Step time", run.step_times, words.duration, from_zero=True),
+        _chart(run, "Step time", run.step_times, words.duration, is_time=True),
     ]
     wall_s = max(run.wall_s, 1e-9)
     return environment.get_template("page.html.jinja").render(
@@ -56,7 +57,7 @@ def render_page(report: PostMortem) -> str:
             (round(start / wall_s * 100, 3), round((end - start) / wall_s * 100, 3), end - start, b)
             for start, end, b in _spans(run)
         ],
-        time_ticks=[(at / wall_s * 100, words.clock(at, False)) for at in bars.ticks(wall_s, 8)],
+        time_ticks=[(at / wall_s * 100, label) for at, label in bars.ticks(wall_s, 8)],
         commits=run.commits[:: len(run.commits) // _MOST_CHECKPOINTS + 1],
         buckets=bars.used_buckets(report.summary.time_s),
         charts=[chart for chart in charts if chart is not None],
@@ -94,12 +95,16 @@ def _chart(
     title: str,
     series: "array[float]",
     label: Callable[[float], str],
-    from_zero: bool = False,
+    is_time: bool = False,
 ) -> Chart | None:
     steps, values = curves.thin(run.losses.steps, series, _POINTS)
     if not steps:
         return None
-    (first, last), (low, high) = curves.step_limits(steps), curves.limits(values, from_zero)
+    note, slowest = "", max(values)
+    if is_time:
+        values, was_cut = curves.tame(values)
+        note = f"; the slowest, {label(slowest)}, is off the scale" if was_cut else ""
+    (first, last), (low, high) = curves.step_limits(steps), curves.limits(values, is_time)
 
     def x(step: float) -> float:
         return round((step - first) / (last - first) * 100, 2)
@@ -109,6 +114,7 @@ def _chart(
 
     return Chart(
         title,
+        note,
         " ".join(f"{x(step)},{y(value)}" for step, value in zip(steps, values, strict=True)),
         [(x(step), curves.step_label(step)) for step in curves.ticks(first, last, 7, whole=True)],
         [(y(value), label(value) if value else "0") for value in curves.ticks(low, high, 6)],

@@ -54,7 +54,9 @@ class PostMortem:
             if summary.tokens_per_s is not None:
                 pace += f", {words.rate(summary.tokens_per_s)} tokens/s"
             productive = f"{words.duration(summary.time_s['productive'])} in steps that survive"
-            figures.append(("steps", words.steps_done(summary.step, summary.total_steps), pace))
+            if summary.total_steps not in (None, summary.step):
+                pace = f"of {summary.total_steps:,}; {pace}"
+            figures.append(("steps", f"{summary.step:,}", pace))
             figures.append(("goodput", words.percent(summary.goodput), productive))
         if summary.mfu is not None and summary.goodput is not None:
             factors = f"{words.percent(summary.mfu)} × {words.percent(summary.goodput)}"
@@ -68,7 +70,8 @@ class PostMortem:
             which = ", ".join(map(str, summary.skipped_steps[-8:]))
             figures.append(("skipped batches", f"{len(summary.skipped_steps):,}", f"steps {which}"))
         if cost is not None:
-            hours = f"{cost.gpu_hours:,.4g} GPU-hours at {words.money(cost.price_per_gpu_hour)}"
+            hours = f"{cost.gpu_hours:,.{3 if cost.gpu_hours < 10 else 0}f} GPU-hours"
+            hours += f" at {words.money(cost.price_per_gpu_hour)}"
             figures.append(("money spent", words.money(cost.total), hours))
             faults = words.money(cost.lost_to_faults)
             if cost.lost is None:

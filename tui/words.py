@@ -32,7 +32,7 @@ def duration(seconds: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    return NONE if share is None else f"{share:.1%}"
+    return NONE if share is None else "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
 def number(value: float | None) -> str:
@@ -52,12 +52,12 @@ def money(amount: float) -> str:
     return f"${amount:,.2f}" if amount >= 0.1 or amount == 0 else f"${amount:.4f}"
 
 
-def clock(seconds: float, tenths: bool = True) -> str:
+def clock(seconds: float) -> str:
     """Time since the start of the run, as on a stopwatch."""
     minutes, rest = divmod(int(max(seconds, 0.0) * 10), 600)
     if minutes >= 60:
         return f"{minutes // 60}:{minutes % 60:02d}:{rest // 10:02d}"
-    return f"{minutes}:{rest // 10:02d}" + (f".{rest % 10}" if tenths else "")
+    return f"{minutes}:{rest // 10:02d}.{rest % 10}"
 
 
 def steps_done(step: int, total: int | None) -> str:

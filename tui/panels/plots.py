@@ -18,7 +18,7 @@ REDRAW_S = 0.5
 
 
 class Plot(Panel):
-    from_zero = False
+    is_time = False
 
     def __init__(self, id: str) -> None:
         super().__init__(id)
@@ -26,6 +26,7 @@ class Plot(Panel):
         self._drawn_at = 0.0
         self.behind = False
         """Whether it has put off showing the latest steps."""
+        self.off_scale: float | None = None
 
     def values(self, run: RunState) -> "array[float]":
         raise NotImplementedError
@@ -48,6 +49,10 @@ class Plot(Panel):
         steps, values = curves.thin(run.losses.steps, self.values(run), width)
         if not steps or width < 12 or height < 3:
             return [Text("" if steps else "Nothing logged yet", palette.muted)]
+        self.off_scale = None
+        if self.is_time:
+            slowest, (values, was_cut) = max(values), curves.tame(values)
+            self.off_scale = slowest if was_cut else None
         return self._plot(run, steps, values, width, height, palette)
 
     def _plot(
@@ -66,7 +71,7 @@ class Plot(Panel):
         figure.theme("clear")
         figure.frame(False)
         figure.ticks_color(Color.parse(palette.muted).rgb)
-        low, high = curves.limits(values, self.from_zero)
+        low, high = curves.limits(values, self.is_time)
         first, last = curves.step_limits(steps)
         figure.xlim(first, last)
         figure.ylim(low, high)
@@ -99,7 +104,7 @@ class LossPlot(Plot):
 
 
 class StepTimePlot(Plot):
-    from_zero = True
+    is_time = True
 
     def values(self, run: RunState) -> "array[float]":
         return run.step_times
@@ -108,6 +113,8 @@ class StepTimePlot(Plot):
         return words.duration(value) if value else "0"
 
     def draw(self, view: View, width: int, height: int) -> list[Text]:
+        lines, palette = super().draw(view, width, height), view.palette
         median = f"  median {words.duration(view.frame.summary.step_time_s)}"
-        self.set_title("Step time", (median, view.palette.text))
-        return super().draw(view, width, height)
+        note = f"  slowest {words.duration(self.off_scale)}, off scale" if self.off_scale else ""
+        self.set_title("Step time", (median, palette.text), (note, palette.muted))
+        return lines
