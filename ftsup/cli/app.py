@@ -2,6 +2,8 @@
 
 import typer
 
+from ftsup.cli import data, model, view
+
 app = typer.Typer(
     help="Supervise a PyTorch job, and recover from a crashed or hung rank in about one step.",
     no_args_is_help=True,
@@ -12,3 +14,10 @@ app = typer.Typer(
 )
 ckpt = typer.Typer(help="List, verify and export checkpoints.", no_args_is_help=True)
 app.add_typer(ckpt, name="ckpt")
+
+app.command()(view.tui)
+app.command()(view.replay)
+app.command()(view.report)
+app.command()(model.sample)
+ckpt.command()(model.export)
+app.add_typer(data.app, name="data")
