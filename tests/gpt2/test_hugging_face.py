@@ -1,6 +1,7 @@
 """Weights in, weights out and sampling, against `transformers`."""
 
 import json
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -146,9 +147,15 @@ def test_sampling_follows_its_seed_and_settings(trained):
 @pytest.mark.slow
 def test_openais_weights_give_transformers_logits_and_text(transformers, encoding):
     ours = starting_from("gpt2")
-    theirs = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
     assert ours.recipe.train.model == "gpt2"
-    assert_same_logits(ours.model, theirs, torch.tensor([encoding.encode(TEXT * 4)]))
+    load = partial(transformers.GPT2LMHeadModel.from_pretrained, "openai-community/gpt2")
+    tokens = torch.tensor([encoding.encode(TEXT * 4)])
+    assert_same_logits(ours.model, load(activation_function="gelu_pytorch_tanh"), tokens)
+    # By default it spells out the same GELU in several operations, which round differently.
+    # Logits reach 300, where one step of fp32 is 3e-5, so this bound is relative to their size.
+    theirs = load()
+    expected = theirs(tokens).logits
+    assert (ours.model(tokens) - expected).abs().max() < 1e-5 * expected.abs().max()
 
     prompt = "The capital of France is"
     tokens = torch.tensor([encoding.encode(prompt)])

@@ -70,6 +70,13 @@ def test_steps_equal_a_textbook_loop():
     torch.testing.assert_close(ours.model.wte.weight, model.wte.weight)
 
 
+def test_the_gradient_norm_is_accurate_over_a_large_embedding():
+    trainer, twin = (small_trainer(vocab_size=50257, n_embd=64, batch_size=2) for _ in range(2))
+    twin.model(*trainer.batches[0][0][:2]).backward()
+    exact = torch.cat([p.grad.flatten().double() for p in twin.model.parameters()]).norm()
+    assert trainer.train_step(0)[1].item() == pytest.approx(exact.item(), rel=1e-6)
+
+
 def test_the_three_formats_give_identical_losses(tmp_path):
     tokens = np.random.default_rng(0).integers(0, 300, 700)
     curves = []

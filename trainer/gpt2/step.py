@@ -38,6 +38,7 @@ class Trainer:
         self.how = execution_on(recipe, device)
         self.model = build_model(recipe, self.how, device, resuming)
         self.optimizer = build_optimizer(self.model, train)
+        self._syncing = True
 
         vocab_size, seed = recipe.shape.vocab_size, train.seed if train.shuffle else None
         self.batches = self._batches(
@@ -102,7 +103,8 @@ class Trainer:
         """Leaves communication to the step's last micro-batch, where memory allows."""
         if isinstance(self.model, DistributedDataParallel) and not last:
             return self.model.no_sync()
-        if isinstance(self.model, FSDPModule) and self.how.keep_gathered:
+        if isinstance(self.model, FSDPModule) and self.how.keep_gathered and last != self._syncing:
+            self._syncing = last  # These two walk the whole model, so they run only on a change.
             self.model.set_requires_gradient_sync(last)
             self.model.set_reshard_after_backward(last)
         return nullcontext()
@@ -111,7 +113,11 @@ class Trainer:
     def _clip_gradients(self, limit: float) -> Tensor:
         # On local shards, with one all-reduce: `clip_grad_norm_` dispatches through DTensor.
         gradients = [local(p.grad) for p in self.model.parameters() if p.grad is not None]
-        squares = torch.nn.utils.get_total_norm(gradients).square()
+        parts = gradients
+        if self.device.type == "cpu":
+            # By rows first: over a whole embedding, the CPU's running sum is off by 0.3%.
+            parts = [torch.linalg.vector_norm(gradient, dim=-1) for gradient in gradients]
+        squares = torch.nn.utils.get_total_norm(parts).square()
         if isinstance(self.model, FSDPModule):
             dist.all_reduce(squares)
         norm = squares.sqrt()
