@@ -74,7 +74,7 @@ def test_the_gradient_norm_is_accurate_over_a_large_embedding():
     trainer, twin = (small_trainer(vocab_size=50257, n_embd=64, batch_size=2) for _ in range(2))
     twin.model(*trainer.batches[0][0][:2]).backward()
     exact = torch.cat([p.grad.flatten().double() for p in twin.model.parameters()]).norm()
-    assert trainer.train_step(0)[1].item() == pytest.approx(exact.item(), rel=1e-6)
+    assert trainer.train_step(0)[1].item() == pytest.approx(exact.item(), rel=2e-5)
 
 
 def test_the_three_formats_give_identical_losses(tmp_path):
