@@ -44,6 +44,12 @@ class Incident:
     """Wall time charged to it. Overlapping incidents never share a second."""
 
     @property
+    def step(self) -> int | None:
+        """A straggler belongs to no one step, so it gets the one in which it was found."""
+        found_in = self.steps_done if self.opened.kind == "straggler" else None
+        return found_in if self.opened.step is None else self.opened.step
+
+    @property
     def goal(self) -> int:
         """The number of steps done at which the run has recovered."""
         if self.opened.kind not in ("nan", "spike"):

@@ -129,7 +129,7 @@ def summarize_incident(run: RunState, incident: Incident) -> IncidentSummary:
         kind=opened.kind,
         cause=opened.cause,
         rank=opened.rank,
-        step=opened.step,
+        step=incident.step,
         evidence=opened.evidence,
         action=opened.action,
         injected=incident.injected,

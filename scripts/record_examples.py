@@ -27,6 +27,8 @@ EXAMPLES = {
     "hang": ("--fault hang:2@40", {"hang"}),
     "nan": ("--fault nan:1@40", {"nan"}),
     "straggler": ("--fault slow:1@30", {"straggler"}),
+    # A slot that is at fault three times in a row is taken out of use.
+    "shrink": ("--min-ranks 3 --fault crash:3@20 --fault crash:3@30 --fault crash:3@40", {"crash"}),
 }
 
 

@@ -121,6 +121,6 @@ def _chart(
         [
             (x(step), incident)
             for incident in run.incidents
-            if (step := incident.opened.step) is not None and first <= step <= last
+            if (step := incident.step) is not None and first <= step <= last
         ],
     )

@@ -81,7 +81,7 @@ def headline(incident: Incident) -> str:
         text += f" on rank {opened.rank}"
     elif opened.kind != "lost_host":
         text += ", rank unknown,"
-    return text.rstrip(",") if opened.step is None else f"{text} at step {opened.step:,}"
+    return text.rstrip(",") if incident.step is None else f"{text} at step {incident.step:,}"
 
 
 def cause(incident: Incident) -> str:

@@ -115,7 +115,7 @@ def _incident_row(run: RunState, incident: Incident, width: int, palette: Palett
             left.append(f", {incident.ranks_before} → {incident.ranks_after} ranks")
     else:
         left.append(words.kind(opened.kind) + ("" if opened.rank is None else f" r{opened.rank}"))
-        left.append("" if opened.step is None else f" @{opened.step}", palette.muted)
+        left.append("" if incident.step is None else f" @{incident.step}", palette.muted)
         verdict = {"restart": "…", "warn": ""}.get(opened.action, words.label(opened.action))
         if incident.recovered_t is not None:
             verdict = words.duration(incident.recovered_t - incident.fault_t)

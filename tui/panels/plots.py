@@ -81,9 +81,9 @@ class Plot(Panel):
         figure.yticks(up, [f"{self.label(value)} " for value in up])
         figure.plot(steps, values, marker="braille", color=Color.parse(palette.accent).rgb)
         marks = defaultdict(list)
-        for opened in (incident.opened for incident in run.incidents):
-            if opened.step is not None and first <= opened.step <= last:
-                marks[words.mark(opened)].append(opened.step)
+        for incident in run.incidents:
+            if incident.step is not None and first <= incident.step <= last:
+                marks[words.mark(incident.opened)].append(incident.step)
         for (symbol, level), at in marks.items():
             colour = Color.parse(palette.level(level)).rgb
             figure.scatter(at, [high] * len(at), marker=symbol, color=colour)
