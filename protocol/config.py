@@ -28,7 +28,7 @@ class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A table of the config file. An unknown key is an error, since it is usually a typo."""
 
 
-class Timeouts(Table):
+class Timeouts(Table, frozen=True):
     startup: str = "30m"
     """Without progress before a generation's first step is done, compiling included."""
     silence: str = "10m"
@@ -49,7 +49,7 @@ class Timeouts(Table):
         return parse_duration(getattr(self, name), f"timeouts.{name}")
 
 
-class Hooks(Table):
+class Hooks(Table, frozen=True):
     """Shell commands that get the event as JSON on their input."""
 
     incident: str | None = None
@@ -57,7 +57,7 @@ class Hooks(Table):
     end: str | None = None
 
 
-class RunConfig(Table, kw_only=True):
+class RunConfig(Table, frozen=True, kw_only=True):
     format: int = CONFIG_FORMAT
 
     script: str | None = None
@@ -72,7 +72,7 @@ class RunConfig(Table, kw_only=True):
     min_ranks: Ranks | None = None
     """Allows the job to go on with fewer ranks, down to this many, when a device is lost."""
     spares: Count | None = None
-    """Devices beyond the ranks' own that may replace a lost one. None: every other visible GPU."""
+    """Devices beyond the ranks' own that may replace a lost one. None: any idle, visible GPU."""
 
     standby: Literal["auto", "hot", "warm", "off"] = "auto"
     snapshots: Literal["auto", "off"] = "auto"
@@ -81,7 +81,7 @@ class RunConfig(Table, kw_only=True):
     ckpt_every: str | Positive = "auto"
     keep: Positive = 3
     mtbf: str = "24h"
-    max_save_failures: Positive = 5
+    max_save_failures: Positive = 12
 
     hang_timeout: str | None = None
     """None: `auto` for the built-in trainer, `timeouts.silence` for a script."""

@@ -103,7 +103,8 @@ def ask(run: RunDir, request: Request, expect: type[R], timeout_s: float | None 
             f"run {run.name} is not running; resume it with `ftsup start --run-dir {run.path}`"
         )
     deadline = None if timeout_s is None else time.monotonic() + timeout_s
-    with zmq.Context.instance().socket(zmq.DEALER) as socket:
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+    with socket:
         socket.linger = 0
         socket.connect(holder.endpoint)
         socket.send(msgspec.msgpack.encode(request))

@@ -2,7 +2,7 @@
 
 import typer
 
-from ftsup.cli import data, model, view
+from ftsup.cli import checkpoints, control, data, launch, logs, model, view
 
 app = typer.Typer(
     help="Supervise a PyTorch job, and recover from a crashed or hung rank in about one step.",
@@ -15,9 +15,18 @@ app = typer.Typer(
 ckpt = typer.Typer(help="List, verify and export checkpoints.", no_args_is_help=True)
 app.add_typer(ckpt, name="ckpt")
 
+app.command("start", context_settings=launch.CONTEXT)(launch.start)
+app.command("run", context_settings=launch.CONTEXT)(launch.run)
+app.command()(control.status)
+app.command()(logs.logs)
+app.command()(control.save)
+app.command()(control.stop)
+app.command()(control.inject)
 app.command()(view.tui)
 app.command()(view.replay)
 app.command()(view.report)
 app.command()(model.sample)
+ckpt.command("list")(checkpoints.list_checkpoints)
+ckpt.command()(checkpoints.verify)
 ckpt.command()(model.export)
 app.add_typer(data.app, name="data")

@@ -1,0 +1,65 @@
+"""`ftsup ckpt list` and `ftsup ckpt verify`."""
+
+import time
+from typing import Any
+
+import typer
+
+from ftsup.cli.common import JsonOption, RunArgument, print_json, say
+
+
+def list_checkpoints(run: RunArgument = None, as_json: JsonOption = False) -> None:
+    """List a run's checkpoints, from their manifests."""
+    _show(_examine(run, read_back=False), as_json)
+
+
+def verify(run: RunArgument = None, as_json: JsonOption = False) -> None:
+    """Read every checkpoint back and check it. Exits 1 if one is damaged, or there is none."""
+    rows = _examine(run, read_back=True)
+    _show(rows, as_json)
+    if not rows or any(row["problem"] for row in rows):
+        raise typer.Exit(1)
+
+
+def _examine(name: str | None, read_back: bool) -> list[dict[str, Any]]:
+    from ftsup.protocol.errors import FtsupError
+    from ftsup.protocol.manifest import read_manifest
+    from ftsup.protocol.rundir import find_run
+    from ftsup.supervisor.store import catalog
+
+    rows = []
+    for checkpoint in catalog.scan(find_run(name)):
+        row: dict[str, Any] = {"step": checkpoint.step, "path": str(checkpoint.path.absolute())}
+        row |= dict.fromkeys(("bytes", "world_size", "created", "state_digest", "problem"))
+        try:
+            manifest = catalog.verify(checkpoint) if read_back else read_manifest(checkpoint.path)
+        except (FtsupError, OSError) as error:
+            if not checkpoint.path.exists():
+                # A live run has pruned it meanwhile.
+                continue
+            row["problem"] = str(error)
+        else:
+            row["bytes"] = sum(record.bytes for record in manifest.files.values())
+            row |= {"world_size": manifest.world_size, "created": manifest.created}
+            row["state_digest"] = manifest.state_digest
+        rows.append(row | ({"ok": row["problem"] is None} if read_back else {}))
+    return rows
+
+
+def _show(rows: list[dict[str, Any]], as_json: bool) -> None:
+    from ftsup.protocol.manifest import checkpoint_name
+    from ftsup.protocol.text import count
+    from ftsup.protocol.units import format_bytes
+
+    if as_json:
+        print_json(rows)
+        return
+    if not rows:
+        say("this run has no checkpoints")
+    for row in rows:
+        text = f"DAMAGED: {row['problem']}"
+        if row["problem"] is None:
+            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["created"]))
+            text = f"{format_bytes(row['bytes']):>9}  {count(row['world_size'], 'rank')}  {when}"
+            text += f"  {row['state_digest'][:16]}" + ("  ok" if row.get("ok") else "")
+        say(f"{checkpoint_name(row['step'])}  {text}")

@@ -1,0 +1,112 @@
+"""The commands that ask or tell a supervisor something: status, save, stop and inject."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from ftsup.cli.common import JsonOption, RunArgument, print_json, say
+
+_POLL_S = 0.05
+
+
+def status(run: RunArgument = None, as_json: JsonOption = False) -> None:
+    """Show what a run is doing, its ranks and its latest incidents."""
+    import msgspec
+
+    from ftsup.cli.status_text import status_lines
+    from ftsup.protocol import control
+    from ftsup.protocol.eventlog import fold_log
+    from ftsup.protocol.rundir import find_run
+    from ftsup.protocol.summary import summarize
+
+    found = find_run(run)
+    try:
+        live = control.ask(found, control.GetStatus(), control.Status, timeout_s=2.0)
+    except control.NotRunning:
+        live = None
+    summary = live.summary if live else None
+    if summary is None:
+        summary = summarize(fold_log(found.events, keep_metrics=False), found.is_live())
+    if not as_json:
+        say("\n".join(status_lines(found, summary, live)))
+        return
+    holder = found.holder() if found.is_live() else None
+    print_json(
+        msgspec.to_builtins(summary)
+        | {
+            "run_dir": str(found.path.absolute()),
+            "pid": holder.pid if holder else None,
+            "ranks": live.ranks if live else [],
+            "hang_limit_s": live.hang_limit_s if live else None,
+            "dropped_messages": live.dropped_messages if live else None,
+        }
+    )
+
+
+def save(run: RunArgument = None, as_json: JsonOption = False) -> None:
+    """Write a checkpoint now, and wait until it is committed."""
+    from ftsup.protocol import control
+    from ftsup.protocol.manifest import checkpoint_name
+    from ftsup.protocol.rundir import find_run
+
+    found = find_run(run, to_change=True)
+    step = control.ask(found, control.Save(), control.Saved, timeout_s=None).step
+    path = found.checkpoints / checkpoint_name(step)
+    if as_json:
+        print_json({"step": step, "path": str(path.absolute())})
+    else:
+        say(f"saved step {step} in {path}")
+
+
+def stop(
+    run: RunArgument = None,
+    now: Annotated[bool, typer.Option("--now", help="Kill the ranks, and save nothing.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Save a run and stop it. The same --run-dir resumes it."""
+    from ftsup.cli.follower import Follower
+    from ftsup.protocol import control
+    from ftsup.protocol.errors import EXIT_FAILED
+    from ftsup.protocol.rundir import find_run
+    from ftsup.protocol.summary import summarize
+
+    found = find_run(run, to_change=True)
+    holder, follower = found.holder(), Follower(found, quiet=as_json)
+    if holder is None or (holder.is_here() and not holder.is_alive()):
+        follower.say(f"run {found.name} is not running")
+    else:
+        try:
+            control.ask(found, control.Stop(now=now), control.Accepted)
+        except control.NotRunning:
+            if not holder.is_here() or holder.is_alive():
+                raise
+        # Until it is gone, so that the run can be started again at once.
+        while holder.is_alive():
+            follower.catch_up()
+            time.sleep(_POLL_S)
+        follower.catch_up()
+    summary = summarize(follower.state, alive=False)
+    if as_json:
+        print_json(summary)
+    if follower.events_seen and summary.state in ("failed", "lost"):
+        raise typer.Exit(EXIT_FAILED)
+
+
+def inject(
+    kind: Annotated[
+        str,
+        typer.Argument(
+            metavar="KIND",
+            help="crash, exception, hang, deadlock, gil, desync, slow, nan, torn or container.",
+        ),
+    ],
+    run: RunArgument = None,
+    rank: Annotated[int, typer.Option(metavar="R", help="The rank that suffers it.")] = 0,
+    wait: Annotated[bool, typer.Option(help="Wait for the recovery, and show it.")] = True,
+    as_json: JsonOption = False,
+) -> None:
+    """Cause a fault in a live run, to see it found and survived."""
+    from ftsup.cli.injection import inject_and_watch
+
+    inject_and_watch(kind.lower(), rank, run, wait, as_json)

@@ -1,0 +1,109 @@
+"""Follows a run's log from where it stands now, and prints what happens."""
+
+import os
+import statistics
+import sys
+import time
+from contextlib import suppress
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.text import Text
+
+from ftsup.cli.narration import Narrator
+from ftsup.protocol.eventlog import LogReader
+from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.text import printable
+from ftsup.protocol.units import format_duration
+from ftsup.supervisor.startup import read_history
+
+_PLAIN_LINE_EVERY_S = 10.0
+
+
+class QuietConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit. A reader that has gone must not end the run."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+class Follower:
+    def __init__(self, run: RunDir, quiet: bool = False, progress: bool = False) -> None:
+        self._run = run
+        self._offset = run.events.stat().st_size if run.events.exists() else 0
+        self._narrator = Narrator(run, read_history(run))
+        self.state = self._narrator.state
+        self.events_seen = 0
+        self._reader: LogReader | None = None
+        self.console = QuietConsole(file=sys.stdout, highlight=False, soft_wrap=True, quiet=quiet)
+        self._shows_progress = progress
+        self._bar: tuple[Progress, TaskID] | None = None
+        self._line_at, self._line_step = 0.0, -1
+
+    def catch_up(self) -> None:
+        if self._reader is None:
+            if not self._run.events.exists() or self._run.events.stat().st_size <= self._offset:
+                return
+            self._reader = LogReader(self._run.events, self._offset)
+        for event in self._reader.read():
+            self.events_seen += 1
+            lines = self._narrator.tell(event)
+            if self.state.ended is not None:
+                self.close()
+            for text, style in lines:
+                self.say(text, style)
+        if self._shows_progress and self.events_seen and self.state.activity != "ended":
+            with suppress(OSError):
+                self._show_progress()
+
+    def say(self, text: str, style: str = "") -> None:
+        # The terminal may be gone.
+        with suppress(OSError):
+            self.console.print(Text(printable(text), style))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            with suppress(OSError):
+                self._bar[0].stop()
+            self._bar = None
+
+    def _show_progress(self) -> None:
+        state = self.state
+        if self.console.is_terminal and not self.console.is_dumb_terminal:
+            if self._bar is None:
+                columns = (BarColumn(24), TextColumn("{task.description}", markup=False))
+                bar = Progress(
+                    *columns,
+                    console=self.console,
+                    auto_refresh=False,
+                    transient=True,
+                    redirect_stdout=False,
+                    redirect_stderr=False,
+                )
+                self._bar = bar, bar.add_task("", total=None)
+                bar.start()
+            bar, task = self._bar
+            bar.update(task, total=state.total_steps, completed=state.step)
+            bar.update(task, description=self._progress_line(), refresh=True)
+        elif state.step_times and state.activity == "training" and self._is_line_due():
+            self._line_at, self._line_step = time.monotonic(), state.step
+            self.say(self._progress_line())
+
+    def _is_line_due(self) -> bool:
+        rested = time.monotonic() - self._line_at >= _PLAIN_LINE_EVERY_S
+        return rested and self.state.step != self._line_step
+
+    def _progress_line(self) -> str:
+        state, total = self.state, self.state.total_steps
+        parts = []
+        if state.reports_steps:
+            parts.append(f"step {state.step:,}" + (f"/{total:,}" if total else ""))
+        if state.activity != "training" or not state.step_times:
+            return "  ".join([*parts, state.activity])
+        if (loss := state.losses.values[-1]) == loss:
+            parts.append(f"loss {loss:.4f}")
+        step_s = statistics.median(state.step_times[-20:])
+        parts.append(f"{format_duration(step_s)}/step")
+        if total:
+            parts.append(f"{format_duration(max(total - state.step, 0) * step_s)} left")
+        return "  ".join([*parts, *([printable(state.phase.name)] if state.phase else [])])

@@ -1,0 +1,61 @@
+"""`ftsup run`: this process is the supervisor, and a thread shows what it logs."""
+
+import os
+import sys
+import threading
+from pathlib import Path
+
+from ftsup.cli.common import print_json, say
+from ftsup.cli.follower import Follower
+from ftsup.cli.narration import shown_path
+from ftsup.cli.prepare import AlreadyFinished, Wishes, prepare
+from ftsup.protocol.errors import EXIT_FINISHED
+from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.summary import summarize
+from ftsup.supervisor.shell.daemon import Supervisor
+from ftsup.supervisor.startup import read_history
+
+_REFRESH_S = 0.2
+_LAST_LINES_S = 5.0
+
+
+def run_here(wishes: Wishes, as_json: bool) -> int:
+    startup = prepare(wishes)
+    if isinstance(startup, AlreadyFinished):
+        return report_finished(startup, as_json)
+    run = RunDir(Path(startup.run_dir))
+    follower, ended = Follower(run, quiet=as_json, progress=True), threading.Event()
+
+    def show() -> None:
+        while not ended.wait(_REFRESH_S):
+            follower.catch_up()
+        follower.catch_up()
+        follower.close()
+
+    # A thread, so that a slow terminal or an unread pipe holds up only the display.
+    display = threading.Thread(target=show, daemon=True)
+    display.start()
+    try:
+        code = Supervisor(startup).run()
+    finally:
+        ended.set()
+        display.join(_LAST_LINES_S)
+    if display.is_alive():
+        # It holds the lock of stdout, for which a normal exit would wait.
+        os._exit(code)
+    if as_json:
+        print_json(summarize(follower.state, alive=False))
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os._exit(code)
+    return code
+
+
+def report_finished(finished: AlreadyFinished, as_json: bool) -> int:
+    if as_json:
+        print_json(summarize(read_history(finished.run), alive=False))
+    else:
+        at = f" at step {finished.step}" if finished.step else ""
+        say(f"{shown_path(finished.run)} has already finished{at}; there is nothing to train")
+    return EXIT_FINISHED

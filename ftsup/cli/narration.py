@@ -1,0 +1,127 @@
+"""A run's events as lines of text, for `run`, `start`, `stop` and `demo`."""
+
+import os
+import shlex
+from pathlib import Path
+
+from ftsup.protocol import events as ev
+from ftsup.protocol.fold import Incident, RunState
+from ftsup.protocol.rundir import RUNS, RunDir
+from ftsup.protocol.text import count
+from ftsup.protocol.units import format_bytes, format_duration
+
+_PROTECTION = {
+    "memory": "a snapshot in memory after each step, and checkpoints written in the background",
+    "disk": "checkpoints, for which the ranks pause",
+    "restart": "restarts only; with job.track() a fault would cost about one step",
+}
+_SOURCES = {"memory": "memory", "peer": "a peer", "disk": "disk", "start": "the start"}
+
+
+def shown_path(run: RunDir) -> str:
+    """As the user would type it."""
+    path = run.path.absolute()
+    return shlex.quote(
+        str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    )
+
+
+def run_argument(run: RunDir) -> str:
+    under_runs = run.path.absolute().parent == RUNS.absolute() and not os.path.exists(run.name)
+    return shlex.quote(run.name) if under_runs else shown_path(run)
+
+
+def recovery_line(incident: Incident) -> str:
+    assert incident.recovered_t is not None
+    phases = incident.phases(incident.recovered_t)
+    source = _SOURCES.get(incident.restored_from or "", incident.restored_from)
+    line = f"recovered from {source} in {format_duration(incident.recovered_t - incident.fault_t)}"
+    line += f" ({', '.join(f'{name} {format_duration(seconds)}' for name, seconds in phases)})"
+    if incident.steps_redone is not None:
+        line += f", {count(incident.steps_redone, 'step')} redone"
+    return line
+
+
+def incident_line(kind: str, step: int | None, evidence: str) -> str:
+    return f"{kind.replace('_', ' ')}{'' if step is None else f' at step {step}'}: {evidence}"
+
+
+class Narrator:
+    """Folds events, and says what is worth saying about each."""
+
+    def __init__(self, run: RunDir, state: RunState) -> None:
+        self._run, self.state = run, state
+        self._told = {id(each) for each in state.incidents}
+        self._details: set[str] = set()
+        self._trained = False
+
+    def tell(self, event: ev.Event) -> list[tuple[str, str]]:
+        """Lines, each with its rich style."""
+        recovering = self.state.recovering
+        self.state.apply(event)
+        lines = self._describe(event)
+        if recovering is not None and recovering.recovered_t is not None:
+            lines.append((recovery_line(recovering), "green"))
+        return lines
+
+    def _describe(self, event: ev.Event) -> list[tuple[str, str]]:
+        match event:
+            case ev.SupervisorStarted():
+                where = event.device_name or event.device.upper()
+                ranks = count(event.world_size, "rank")
+                return [(f"{event.job} on {ranks} ({where}), in {shown_path(self._run)}", "bold")]
+            case ev.JobDescribed():
+                return [(f"protection: {_PROTECTION.get(event.protection, event.protection)}", "")]
+            case ev.TrainingStarted() if not self._trained:
+                self._trained = True
+                return [(f"resuming at step {event.step}", "")] if event.step else []
+            case ev.Notice() if event.level == "warning":
+                return [(f"warning: {event.text}", "yellow")]
+            case ev.Notice():
+                return [(event.text, "")]
+            case ev.FaultInjected():
+                return [(f"injecting: {event.kind} on rank {event.rank}", "magenta")]
+            case ev.IncidentOpened():
+                return self._incident(event)
+            case ev.RolledBack():
+                return [(f"rolling back to step {event.step}", "yellow")]
+            case ev.BatchSkipped():
+                return [(f"step {event.step} will make no update", "yellow")]
+            case ev.DeviceEvicted():
+                instead = (
+                    "" if event.replacement is None else f"; device {event.replacement} steps in"
+                )
+                return [(f"device {event.device} is out of use: {event.reason}{instead}", "yellow")]
+            case ev.CheckpointCommitted():
+                cost = f"{format_bytes(event.bytes)} in {format_duration(event.write_s)}"
+                return [(f"checkpoint of step {event.step} committed: {cost}", "dim")]
+            case ev.CheckpointFailed():
+                return [(f"warning: a checkpoint could not be written: {event.error}", "yellow")]
+            case ev.RunEnded():
+                return self._ending(event)
+        return []
+
+    def _incident(self, event: ev.IncidentOpened) -> list[tuple[str, str]]:
+        lines = []
+        if event.kind == "crash" and event.cause != "signal" and event.detail not in self._details:
+            self._details.add(event.detail)
+            lines.append((event.detail.rstrip(), "dim"))
+        # Where the run fails of it, the last line gives the evidence.
+        if event.action != "fail":
+            style = "yellow" if event.action == "warn" else "red"
+            lines.append((incident_line(event.kind, event.step, event.evidence), style))
+        return [line for line in lines if line[0]]
+
+    def _ending(self, event: ev.RunEnded) -> list[tuple[str, str]]:
+        state = self.state
+        at = f" at step {state.step}" if state.reports_steps else ""
+        resume = f"resume with: ftsup start --run-dir {shown_path(self._run)}"
+        if event.state == "failed":
+            logs = f"every rank's output: ftsup logs {run_argument(self._run)}"
+            return [(f"failed{at}: {event.reason}", "bold red"), (logs, "")]
+        if event.state == "stopped":
+            return [(f"stopped{at}: {event.reason}", "bold"), (resume, "")]
+        line = f"finished{at} in {format_duration(state.wall_s)}"
+        if (goodput := state.goodput()) is not None:
+            line += f", goodput {goodput:.1%}"
+        return [(f"{line}, {count(len(state.incidents), 'incident')}", "bold green")]

@@ -1,0 +1,202 @@
+"""Turns a command line into a checked, locked run. Until all is well, it changes nothing."""
+
+import os
+import shutil
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ftsup.cli.hardware import choose_hardware
+from ftsup.protocol.config import (
+    MAX_RANKS,
+    RunConfig,
+    build_config,
+    canonical,
+    config_settings,
+    dump_config,
+    load_config,
+    merge,
+    read_settings,
+)
+from ftsup.protocol.errors import UsageError
+from ftsup.protocol.faults import parse_fault
+from ftsup.protocol.rundir import RUNS, RunDir, replace_file
+from ftsup.protocol.train_config import TrainConfig
+from ftsup.supervisor.exporters import check_exporters
+from ftsup.supervisor.host.gpus import Gpu
+from ftsup.supervisor.host.lock import take_lock
+from ftsup.supervisor.host.storage import check_storage
+from ftsup.supervisor.resume import check_resume
+from ftsup.supervisor.source import source_files, source_hashes
+from ftsup.supervisor.startup import Startup, read_history
+from ftsup.supervisor.store.catalog import newest_manifest
+
+
+@dataclass
+class Wishes:
+    """What the command line says."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Only the options that were given, under their names in the config file."""
+    config_file: Path | None = None
+    run_dir: Path | None = None
+
+
+@dataclass(frozen=True)
+class AlreadyFinished:
+    run: RunDir
+    step: int
+
+
+def prepare(wishes: Wishes) -> Startup | AlreadyFinished:
+    run = None if wishes.run_dir is None else RunDir(wishes.run_dir.absolute())
+    if run is not None:
+        _check_is_ours(run)
+    before = load_config(run.config) if run is not None and run.config.exists() else None
+    config, gpus, notices = _settle(wishes, before)
+    identity: dict[str, str] = {}
+    if config.builtin:
+        config, identity = _plan_training(config, gpus, notices)
+    code = source_hashes(source_files(config))
+    try:
+        run = run or _new_run()
+        run.path.mkdir(parents=True, exist_ok=True)
+        lock_fd = take_lock(run)
+    except OSError as error:
+        where = run.path if run else RUNS
+        raise UsageError(
+            f"cannot use {where}: {error.strerror}; choose another --run-dir"
+        ) from None
+    try:
+        manifest, history = newest_manifest(run), read_history(run)
+        if manifest is not None:
+            notices += check_resume(before, config, manifest, identity, code)
+        finished = history.ended is not None and history.ended.state == "finished"
+        same_code = manifest is None or manifest.code == code
+        if finished and before is not None and _job(before) == _job(config) and same_code:
+            os.close(lock_fd)
+            return AlreadyFinished(run, history.step)
+        _lay_out(run, config)
+    except BaseException:
+        os.close(lock_fd)
+        raise
+    return Startup(str(run.path), config, lock_fd, gpus, identity, code, notices)
+
+
+def _job(config: RunConfig) -> object:
+    return config.script, config.args, config.train.steps if config.train else None
+
+
+def _check_is_ours(run: RunDir) -> None:
+    if os.path.exists(run.path) and not os.path.isdir(run.path):
+        raise UsageError(f"--run-dir {run.path} is a file; name a directory")
+    if os.path.exists(run.config) and not (
+        run.events.exists() or newest_manifest(run) or (run.path / ".lock").exists()
+    ):
+        raise UsageError(
+            f"{run.path} is no ftsup run, and its config.toml would be overwritten; "
+            "choose another --run-dir, and pass that file with --config"
+        )
+
+
+def _settle(wishes: Wishes, before: RunConfig | None) -> tuple[RunConfig, list[Gpu], list[str]]:
+    """Options override the file, which overrides what the run had."""
+    given = canonical(wishes.settings)
+    if wishes.config_file is not None:
+        from_file = read_settings(wishes.config_file)
+        if given.keys() & {"gpus", "nproc_per_node"}:
+            from_file.pop("gpus", None)
+            from_file.pop("nproc_per_node", None)
+        given = merge(from_file, given)
+    stored = config_settings(before) if before else {}
+    if "script" in given:
+        stored.pop("train", None)
+        given = {"args": [], "module": False, "no_python": False, "cwd": os.getcwd()} | given
+    settings = merge({"cwd": os.getcwd()} | stored, given)
+    if settings.get("script") is not None and (train := settings.get("train")):
+        raise UsageError(
+            f"{', '.join(train)}: these settings are for the built-in trainer. "
+            "Put a script's own options after the script"
+        )
+    gpus, notices = choose_hardware(settings, given)
+    config = build_config(settings)
+    if "faults" not in given:
+        # Those left from an earlier start may name ranks that the run no longer has.
+        left = [f for f in config.faults if parse_fault(f, MAX_RANKS).rank < config.nproc_per_node]
+        config = replace(config, faults=tuple(left))
+    _check(config)
+    return config, gpus, notices
+
+
+def _check(config: RunConfig) -> None:
+    _ = config.planned_faults
+    if config.min_ranks is not None and config.min_ranks > config.nproc_per_node:
+        raise UsageError(
+            f"--min-ranks {config.min_ranks} is over the {config.nproc_per_node} ranks"
+        )
+    if config.no_python and config.standby in ("hot", "warm"):
+        raise UsageError("a standby is forked from Python, so --no-python needs --standby off")
+    check_exporters(config)
+    if config.script is None:
+        if config.module or config.no_python:
+            raise UsageError("-m and --no-python need a SCRIPT")
+        return
+    if not os.path.isdir(config.cwd or "."):
+        raise UsageError(
+            f"{config.cwd}, where this run was started, is gone; name its script again"
+        )
+    path = os.path.join(config.cwd or ".", config.script)
+    if config.no_python:
+        if not shutil.which(path if os.sep in config.script else config.script):
+            raise UsageError(
+                f"{config.script} is not an executable program; check its path and mode"
+            )
+    elif not config.module and not os.path.exists(path):
+        raise UsageError(
+            f"there is no script {config.script}; check the path, or use -m for a module"
+        )
+
+
+def _plan_training(
+    config: RunConfig, gpus: list[Gpu], notices: list[str]
+) -> tuple[RunConfig, dict[str, str]]:
+    from ftsup.trainer.gpt2.settings import resolve
+
+    memory_bytes = min((gpu.memory_bytes for gpu in gpus[: config.nproc_per_node]), default=0)
+    plan = resolve(
+        config.train or TrainConfig(),
+        device="cuda" if config.device == "cuda" else "cpu",
+        world_size=config.nproc_per_node,
+        device_memory_bytes=memory_bytes or None,
+    )
+    notices += plan.notices
+    return replace(config, train=plan.train), plan.identity
+
+
+def _new_run() -> RunDir:
+    RUNS.mkdir(exist_ok=True)
+    stem, number = time.strftime("%Y%m%d-%H%M%S"), 1
+    while True:
+        path = RUNS / (stem if number == 1 else f"{stem}-{number}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            number += 1
+        else:
+            return RunDir(path.absolute())
+
+
+def _lay_out(run: RunDir, config: RunConfig) -> None:
+    try:
+        data = dump_config(config)
+        run.checkpoints.mkdir(exist_ok=True)
+        run.logs.mkdir(exist_ok=True)
+        check_storage(run.checkpoints)
+        replace_file(run.config, data)
+    except UnicodeEncodeError:
+        raise UsageError("a path or an argument is not valid UTF-8; rename it") from None
+    except OSError as error:
+        raise UsageError(f"cannot write in {run.path}: {error.strerror}") from None

@@ -1,0 +1,90 @@
+"""Reads the ranks' log files as they grow, line by line."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ftsup.cli.common import print_json, say
+from ftsup.protocol import events as ev
+from ftsup.protocol.errors import UsageError
+from ftsup.protocol.eventlog import LogReader
+from ftsup.protocol.rundir import RunDir
+
+_POLL_S = 0.2
+_LONGEST_LINE_BYTES = 1 << 16
+
+
+class Tail:
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+
+    def new_lines(self, finished: bool) -> Iterator[str]:
+        """An unfinished last line waits for its end, unless the writer has `finished`."""
+        try:
+            file = self._path.open("rb")
+        except OSError:
+            return
+        with file:
+            file.seek(self._offset)
+            while line := file.readline(_LONGEST_LINE_BYTES):
+                if not (line.endswith(b"\n") or len(line) == _LONGEST_LINE_BYTES or finished):
+                    return
+                self._offset += len(line)
+                # Of a progress bar that redraws itself, only the last state is of use.
+                yield line.rstrip(b"\r\n").rpartition(b"\r")[2].decode(errors="replace")
+
+
+def print_output(
+    run: RunDir, rank: int | None, only: int | None, last: int | None, follow: bool, as_json: bool
+) -> None:
+    reader = LogReader(run.events)
+    tails: dict[tuple[int, int], Tail] = {}
+
+    def find_new_generations() -> dict[int, int]:
+        sizes = {
+            event.generation: len(event.ranks)
+            for event in reader.read()
+            if isinstance(event, ev.GenerationStarted)
+        }
+        for generation, size in sizes.items():
+            for each in range(size):
+                if only in (None, generation) and rank in (None, each):
+                    tails[generation, each] = Tail(run.rank_log(generation, each))
+        return sizes
+
+    sizes = find_new_generations()
+    if rank is not None and sizes and not 0 <= rank < max(sizes.values()):
+        raise UsageError(f"there is no rank {rank}; this run has 0 to {max(sizes.values()) - 1}")
+    if only is not None and only not in sizes:
+        raise UsageError(f"generation {only} never ran; these did: {', '.join(map(str, sizes))}")
+    while True:
+        going_on = follow and run.is_live()
+        for generation, each, text in _last_of_each_rank(_new_lines(tails, not going_on), last):
+            if as_json:
+                print_json({"generation": generation, "rank": each, "text": text})
+            else:
+                say(f"[gen {generation} rank {each}] {text}")
+        if not going_on:
+            return
+        last = None
+        time.sleep(_POLL_S)
+        find_new_generations()
+
+
+Line = tuple[int, int, str]
+
+
+def _new_lines(tails: dict[tuple[int, int], Tail], finished: bool) -> Iterator[Line]:
+    for (generation, rank), tail in tails.items():
+        for text in tail.new_lines(finished):
+            yield generation, rank, text
+
+
+def _last_of_each_rank(lines: Iterable[Line], last: int | None) -> Iterable[Line]:
+    if last is None:
+        return lines
+    kept: dict[int, deque[Line]] = {}
+    for line in lines:
+        kept.setdefault(line[1], deque(maxlen=last)).append(line)
+    return sorted((line for each in kept.values() for line in each), key=lambda line: line[:2])

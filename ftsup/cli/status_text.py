@@ -1,0 +1,117 @@
+"""What `ftsup status` prints. Plain text, since it must be quick."""
+
+from ftsup.cli.narration import incident_line, shown_path
+from ftsup.protocol.control import RankStatus, Status
+from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.summary import IncidentSummary, Summary
+from ftsup.protocol.text import count
+from ftsup.protocol.units import format_bytes, format_duration
+
+_MOST_RANKS, _MOST_INCIDENTS = 16, 5
+
+
+def status_lines(run: RunDir, summary: Summary, live: Status | None) -> list[str]:
+    running = summary.state == "running"
+    state = f"running ({summary.activity})" if running else summary.state
+    where = summary.device_name or summary.device.upper()
+    rows = [
+        ("run", f"{run.name}: {summary.job} on {count(summary.world_size, 'rank')} ({where})"),
+        ("state", state + (f": {summary.reason}" if summary.reason else "")),
+        ("step", _progress(summary)),
+        ("goodput", _goodput(summary)),
+        ("checkpoint", _checkpoint(summary)),
+    ]
+    if running:
+        rows.append(("protection", _protection(summary, live)))
+    elif summary.state != "finished":
+        rows.append(("resume", f"ftsup start --run-dir {shown_path(run)}"))
+    if live and live.dropped_messages:
+        rows.append(("dropped", count(live.dropped_messages, "malformed message")))
+    lines = [f"{label:<11} {text}" for label, text in rows if text]
+    if live and live.ranks:
+        lines += ["", *_rank_table(live.ranks)]
+    if summary.incidents:
+        lines += ["", count(len(summary.incidents), "incident")]
+        for incident in summary.incidents[-_MOST_INCIDENTS:]:
+            lines.append(f"  {incident_line(incident.kind, incident.step, incident.evidence)}")
+            lines.append(f"    {_outcome(incident, running)}")
+    return lines
+
+
+def _progress(summary: Summary) -> str:
+    if summary.goodput is None and not summary.step:
+        return ""
+    total = f" of {summary.total_steps:,}" if summary.total_steps else ""
+    parts = [f"{summary.step:,}{total}"]
+    if summary.loss is not None:
+        parts.append(f"loss {summary.loss:.4f}")
+    if summary.step_time_s:
+        parts.append(f"{format_duration(summary.step_time_s)} a step")
+    if summary.tokens_per_s:
+        parts.append(f"{summary.tokens_per_s:,.0f} tokens/s")
+    if summary.mfu:
+        parts.append(f"MFU {summary.mfu:.1%}")
+    if summary.eta_s is not None:
+        parts.append(f"{format_duration(summary.eta_s)} left")
+    return ", ".join(parts)
+
+
+def _goodput(summary: Summary) -> str:
+    share = "unknown" if summary.goodput is None else f"{summary.goodput:.1%}"
+    return f"{share} of {format_duration(summary.wall_s)}"
+
+
+def _checkpoint(summary: Summary) -> str:
+    if summary.protection == "restart":
+        return ""
+    text = "none yet" if summary.checkpoint_step is None else f"step {summary.checkpoint_step:,}"
+    if summary.state != "running":
+        return text
+    if summary.checkpoint_age_s is not None:
+        text += f", {format_duration(summary.checkpoint_age_s)} ago"
+    return f"{text}; {summary.checkpoint_interval}" if summary.checkpoint_interval else text
+
+
+def _protection(summary: Summary, live: Status | None) -> str:
+    parts = [f"standby {summary.standby or 'none'}"]
+    if summary.snapshot_step is not None:
+        parts.insert(0, f"snapshot of step {summary.snapshot_step:,}")
+    if live and live.hang_limit_s is not None:
+        parts.append(f"hang limit {format_duration(live.hang_limit_s)}")
+    if summary.retries_left is not None:
+        parts.append(f"retries left {summary.retries_left}")
+    return ", ".join(parts)
+
+
+def _rank_table(ranks: list[RankStatus]) -> list[str]:
+    shown = sorted(ranks, key=lambda rank: rank.state in ("running", "waiting"))[:_MOST_RANKS]
+    rows = [("rank", "pid", "state", "step", "heartbeat", "step time", "memory")]
+    for rank in sorted(shown, key=lambda rank: rank.rank):
+        rows.append(
+            (
+                str(rank.rank),
+                str(rank.pid or "-"),
+                rank.state + (f" ({rank.phase})" if rank.phase else ""),
+                "-" if rank.step is None else f"{rank.step:,}",
+                "-" if rank.heartbeat_age_s is None else format_duration(rank.heartbeat_age_s),
+                "-" if rank.step_time_s is None else format_duration(rank.step_time_s),
+                format_bytes(rank.memory_bytes) if rank.memory_bytes else "-",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return lines + ([f"and {len(ranks) - len(shown):,} more"] if len(ranks) > len(shown) else [])
+
+
+def _outcome(incident: IncidentSummary, running: bool) -> str:
+    text = (
+        f"{'injected; ' if incident.injected else ''}found in {format_duration(incident.detect_s)}"
+    )
+    if incident.recover_s is not None:
+        source = "the start" if incident.restored_from == "start" else incident.restored_from
+        text += f", recovered from {source} in {format_duration(incident.recover_s)}"
+        if incident.steps_redone is not None:
+            text += f", {count(incident.steps_redone, 'step')} redone"
+    elif incident.action == "restart":
+        text += ", recovering" if running else ", not recovered"
+    return text

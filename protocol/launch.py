@@ -1,0 +1,169 @@
+"""What a new process is told about itself, and how the supervisor talks to a fork server."""
+
+import json
+import os
+import signal
+import socket
+import struct
+from typing import Any
+
+import msgspec
+
+LAUNCH_VARIABLE = "FTSUP_LAUNCH"
+OWNER_VARIABLE = "FTSUP_OWNER"
+"""Marks every descendant with its run and its generation, so that none can outlive them."""
+
+# Real-time signals, where there are any, are the least likely to be in use by a script.
+STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 9 if hasattr(signal, "SIGRTMIN") else signal.SIGURG
+FAULT_SIGNAL = STACK_SIGNAL + 1 if hasattr(signal, "SIGRTMIN") else signal.SIGIO
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class Role(msgspec.Struct, tag=True):
+    pass
+
+
+class MemoryHandle(msgspec.Struct):
+    """How to reach snapshot memory: an inherited descriptor, else the supervisor's own."""
+
+    fd: int
+    inode: int
+    owner_pid: int
+    ranks: int
+
+
+class RankRole(Role):
+    endpoint: str
+    host: str
+    run_dir: str
+    generation: int
+    rank: int
+    world_size: int
+    device: str
+    device_index: int
+    memory: MemoryHandle
+    clock_offset: float
+    """Added to the monotonic clock, it gives the log's time."""
+    script: str
+    args: list[str]
+    module: bool = False
+    no_python: bool = False
+    user_path: bool = True
+    """Put the script's folder on the import path. The built-in trainer has no use for it."""
+    parked: bool = False
+    """Wait for promotion before running the script."""
+    resuming: bool = False
+    """Saved state is certain to be loaded."""
+    snapshots_on: bool = False
+    snapshot_every: int | None = None
+    ckpt_every_steps: int | None = None
+
+
+class StoreRole(Role):
+    """Serves one generation's rendezvous store on the socket that it is handed."""
+
+    port: int
+
+
+class WriterRole(Role):
+    folder: str
+    step: int
+    world_size: int
+    memory: MemoryHandle | None
+    """None where the ranks have written their parts already."""
+    die_half_way: bool = False
+
+
+class ForkServerRole(Role):
+    modules: list[str]
+    environment: dict[str, str | None] = {}
+    later_environment: dict[str, str | None] = {}
+    adopted: bool = False
+    """The supervisor is a subreaper, so children can be handed to it."""
+    test_cuda: bool = False
+
+
+class Launch(msgspec.Struct):
+    role: RankRole | StoreRole | WriterRole | ForkServerRole
+    parent_pid: int
+    fd: int | None = None
+    """The socket that a store or a fork server is handed."""
+
+
+class Fork(msgspec.Struct, tag=True):
+    ticket: int
+    launch: Launch
+    log: str
+    environment: dict[str, str]
+
+
+class ServerReady(msgspec.Struct, tag=True):
+    problem: str | None = None
+    """Why ranks must not be forked from this server."""
+
+
+class Forked(msgspec.Struct, tag=True):
+    ticket: int
+    pid: int
+
+
+class ChildExited(msgspec.Struct, tag=True):
+    pid: int
+    code: int
+
+
+ServerMessage = Fork | ServerReady | Forked | ChildExited
+_LENGTH = struct.Struct("<I")
+
+
+def encode_launch(value: object) -> str:
+    """The standard library's JSON, unlike msgspec's, carries paths that are not valid UTF-8."""
+    return json.dumps(msgspec.to_builtins(value))
+
+
+def take_launch() -> Launch | None:
+    """Read this process's instructions, and hide them from its children."""
+    text = os.environ.pop(LAUNCH_VARIABLE, None)
+    return None if text is None else msgspec.convert(json.loads(text), Launch)
+
+
+def send_frame(channel: socket.socket, message: ServerMessage, fd: int | None = None) -> None:
+    body = encode_launch(message).encode()
+    frame = _LENGTH.pack(len(body)) + body
+    sent = 0 if fd is None else socket.send_fds(channel, [frame], [fd])
+    channel.sendall(frame[sent:])
+
+
+def receive_frame(channel: socket.socket) -> tuple[ServerMessage, int | None]:
+    """Raises EOFError once the other side has gone."""
+    head, fds, _, _ = socket.recv_fds(channel, _LENGTH.size, 1)
+    head += _receive_exactly(channel, _LENGTH.size - len(head))
+    data: Any = json.loads(_receive_exactly(channel, _LENGTH.unpack(head)[0]))
+    return msgspec.convert(data, ServerMessage), fds[0] if fds else None
+
+
+def _receive_exactly(channel: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        more = channel.recv(size - len(data))
+        if not more:
+            raise EOFError
+        data += more
+    return data
+
+
+def become_subreaper() -> bool:
+    """Adopt orphaned descendants, where the system allows it."""
+    return _prctl(36, 1)
+
+
+def die_with_parent(parent_pid: int) -> None:
+    if _prctl(1, signal.SIGKILL) and os.getppid() != parent_pid:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _prctl(option: int, value: int) -> bool:
+    import ctypes
+
+    prctl = getattr(ctypes.CDLL(None), "prctl", None)
+    return prctl is not None and prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) == 0

@@ -1,0 +1,1 @@
+"""The supervisor's decisions: inputs and the time go in, instructions come out."""

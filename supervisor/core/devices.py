@@ -1,0 +1,61 @@
+"""Which devices the job runs on, as some are taken out of use."""
+
+from collections import deque
+
+from ftsup.protocol.events import DeviceEvicted
+from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.inputs import DevicesChecked
+from ftsup.supervisor.core.instructions import Outbox
+from ftsup.supervisor.core.setup import Setup
+
+STRIKES = 3
+_STRIKES_WITHIN_S = 3600.0
+# What a script can cause on any device is not held against one.
+_DEVICE_CAUSES = ("signal", "cuda_error", "stopped", "stuck", "unresponsive", "slow")
+
+
+class Devices:
+    def __init__(self, setup: Setup, out: Outbox) -> None:
+        self.in_use = setup.devices
+        self._spares = list(setup.spares)
+        self._host, self._min_ranks, self._out = setup.host, setup.config.min_ranks, out
+        self._strikes: deque[tuple[int, float]] = deque(maxlen=STRIKES)
+
+    def note_fault(self, finding: Finding) -> None:
+        if finding.rank is not None and finding.cause in _DEVICE_CAUSES:
+            self._strikes.append((self.in_use[finding.rank], self._out.awake))
+
+    def review(self, checked: DevicesChecked) -> str | None:
+        """Evict what must go. Returns the reason if the job cannot go on without it."""
+        self._spares = [spare for spare in self._spares if spare not in checked.broken]
+        for device in self.in_use:
+            if device in checked.broken and not self._evict(
+                device, checked.broken[device], checked
+            ):
+                self._out.log(
+                    DeviceEvicted(self._out.now, self._host, device, checked.broken[device])
+                )
+                return (
+                    f"GPU {device} is out of use ({checked.broken[device]}) and there is no spare. "
+                    "Resume on other GPUs, or allow fewer ranks with --min-ranks"
+                )
+        struck = {device for device, _ in self._strikes}
+        recent = self._strikes and self._out.awake - self._strikes[0][1] < _STRIKES_WITHIN_S
+        if len(self._strikes) == STRIKES and len(struck) == 1 and recent:
+            self._strikes.clear()
+            # Only a suspicion, so the job keeps the device rather than stop for it.
+            if (device := struck.pop()) in self.in_use:
+                self._evict(device, f"it was at fault {STRIKES} times in a row", checked)
+        return None
+
+    def _evict(self, device: int, reason: str, checked: DevicesChecked) -> bool:
+        spare = next((each for each in self._spares if each not in checked.busy), None)
+        if spare is not None:
+            self._spares.remove(spare)
+            self.in_use = tuple(spare if each == device else each for each in self.in_use)
+        elif self._min_ranks is not None and len(self.in_use) > self._min_ranks:
+            self.in_use = tuple(each for each in self.in_use if each != device)
+        else:
+            return False
+        self._out.log(DeviceEvicted(self._out.now, self._host, device, reason, spare))
+        return True

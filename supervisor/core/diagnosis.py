@@ -1,0 +1,146 @@
+"""Names the rank that a hung job waits for, in one sentence. Without evidence it names none."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from ftsup.protocol.messages import Evidence, Operation
+from ftsup.protocol.text import clip, name_ranks
+from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.generation import Generation
+
+_FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
+_NOT_THE_SCRIPT = re.compile(
+    r"/torch/|/trainer/(runtime|processes|state)/|/lib/python[\d.]+t?/(?!\w+-packages)|^<"
+)
+
+
+@dataclass
+class Examination:
+    """What was seen of a generation that made no progress."""
+
+    generation: Generation
+    evidence: dict[int, Evidence]
+    """From the ranks that answered."""
+    stopped: list[int]
+    stacks: dict[int, str]
+
+    def pending(self, rank: int) -> Operation | None:
+        return next((each for each in self.evidence[rank].operations if not each.done), None)
+
+    def waits(self, rank: int) -> bool:
+        return self.evidence[rank].waiting_for_step or self.pending(rank) is not None
+
+    def issued(self, rank: int, group: str) -> int:
+        operations = self.evidence[rank].operations
+        return max((each.sequence for each in operations if each.group == group), default=-1)
+
+
+def diagnose(seen: Examination, what: str, since: float) -> Finding:
+    waiting = [rank for rank in sorted(seen.evidence) if seen.waits(rank)]
+    cause, rank, clause = _blame(seen, waiting)
+    waiting = [each for each in waiting if each != rank]
+    stack = main_stack(seen.stacks.get(rank if rank is not None else min(waiting, default=0), ""))
+    if rank is not None and (place := innermost_own_frame(stack)):
+        clause += f" and is in {place}" if cause == "stuck" else f", in {place}"
+    clauses = [_describe_waiting(seen, waiting)] if waiting else []
+    evidence = f"{what}: {'; '.join([*clauses, clause])}"
+    return Finding("hang", cause, rank, evidence, since, None, waiting, clip(stack, 6000))
+
+
+def _blame(seen: Examination, waiting: list[int]) -> tuple[str, int | None, str]:
+    if seen.stopped:
+        verb = "is" if len(seen.stopped) == 1 else "are"
+        return "stopped", seen.stopped[0], f"{name_ranks(seen.stopped)} {verb} stopped"
+    if mismatch := _find_mismatch(seen, waiting):
+        return mismatch
+    alive = [view.rank for view in seen.generation.ranks if view.exit_code is None]
+    silent = [rank for rank in alive if rank not in seen.evidence]
+    free = [rank for rank in alive if rank in seen.evidence and rank not in waiting]
+    if len(alive) == 1 and not waiting:
+        return "stuck", alive[0], f"rank {alive[0]} is the only one running"
+    # A rank that answers and is behind is better evidence than silence, since a rank that
+    # merely waits for a GPU can hold the GIL too.
+    behind = [rank for rank in free or waiting if _is_behind(seen, rank, waiting)]
+    if not behind and len(free) == 1 and waiting and not silent:
+        behind = free
+    if len(behind) == 1 and (behind[0] in free or not silent):
+        in_collective = any(seen.pending(rank) for rank in waiting)
+        clause = "never entered it" if in_collective else "has not finished its step"
+        return "stuck", behind[0], f"rank {behind[0]} {clause}"
+    if len(silent) == 1 and waiting and not free:
+        return "unresponsive", silent[0], f"rank {silent[0]} does not answer"
+    if behind:
+        return "unknown", None, f"{name_ranks(behind)} are all behind, so no one rank is to blame"
+    return "unknown", None, "nothing shows which rank is to blame"
+
+
+def _is_behind(seen: Examination, rank: int, waiting: list[int]) -> bool:
+    """Whether another rank waits for something that this one has not done."""
+    own_steps = seen.generation.ranks[rank].steps_done or 0
+    for other in _one_of_each_kind(seen, waiting):
+        operation = seen.pending(other)
+        if operation is None:
+            if own_steps < (seen.generation.ranks[other].steps_done or 0):
+                return True
+        elif 0 <= seen.issued(rank, operation.group) < operation.sequence:
+            return True
+    return False
+
+
+def _one_of_each_kind(seen: Examination, waiting: list[int]) -> list[int]:
+    """Most ranks wait for the same thing, and comparing all pairs would be slow."""
+    kinds = {}
+    for rank in waiting[:64]:
+        operation = seen.pending(rank)
+        kinds[operation and (operation.group, operation.sequence)] = rank
+    return list(kinds.values())
+
+
+def _find_mismatch(seen: Examination, waiting: list[int]) -> tuple[str, int | None, str] | None:
+    """Ranks that issued different operations under the same number."""
+    awaited = {(op.group, op.sequence) for rank in waiting if (op := seen.pending(rank))}
+    names: dict[tuple[str, int], dict[int, str]] = defaultdict(dict)
+    for rank, evidence in seen.evidence.items():
+        for operation in evidence.operations:
+            if operation.sequence >= 0 and (operation.group, operation.sequence) in awaited:
+                names[operation.group, operation.sequence][rank] = operation.name
+    for (_, sequence), by_rank in sorted(names.items(), key=lambda item: item[0][1]):
+        votes = Counter(by_rank.values()).most_common()
+        if len(votes) < 2:
+            continue
+        odd = [rank for rank, name in by_rank.items() if name != votes[0][0]]
+        if len(odd) == 1 and votes[0][1] > 1:
+            return "desync", odd[0], f"rank {odd[0]} issued {by_rank[odd[0]]} #{sequence} instead"
+        both = " and ".join(name for name, _ in votes)
+        return "desync", None, f"the ranks disagree on #{sequence}, issuing {both}"
+    return None
+
+
+def _describe_waiting(seen: Examination, waiting: list[int]) -> str:
+    places: dict[str, list[int]] = defaultdict(list)
+    for rank in waiting:
+        operation = seen.pending(rank)
+        if operation is None:
+            place = "at the end of a step"
+        else:
+            number = f" #{operation.sequence}" if operation.sequence >= 0 else ""
+            place = f"in {operation.name}{number}"
+        places[place].append(rank)
+    return ", ".join(
+        f"{name_ranks(ranks)} wait{'s' if len(ranks) == 1 else ''} {place}"
+        for place, ranks in list(places.items())[:4]
+    )
+
+
+def main_stack(dump: str) -> str:
+    """faulthandler lists the main thread last."""
+    return dump.strip().rpartition("\n\n")[2]
+
+
+def innermost_own_frame(stack: str) -> str | None:
+    for path, line, function in _FRAME.findall(stack):
+        if not _NOT_THE_SCRIPT.search(path) and not function.endswith(("comp>", "genexpr>")):
+            return f"{function}, {PurePath(path).name}:{line}"
+    return None

@@ -1,0 +1,81 @@
+"""What the core knows of one set of ranks."""
+
+from dataclasses import dataclass
+
+from ftsup.protocol import messages as msg
+from ftsup.protocol.config import Depth
+
+
+@dataclass
+class RankView:
+    rank: int
+    pid: int | None = None
+    greeted: bool = False
+    heard_at: float | None = None
+    beat: msg.Heartbeat | None = None
+    phase_at: float = 0.0
+    steps_done: int | None = None
+    step_time_s: float | None = None
+    stopped_at: float | None = None
+    imported: msg.TorchImported | None = None
+    ready: msg.Ready | None = None
+    restored: msg.Restored | None = None
+    loop_ended: msg.LoopEnded | None = None
+    failed: msg.Failed | None = None
+    exit_code: int | None = None
+    left_at: float | None = None
+    """When its script returned or its process ended, without an error."""
+
+    @property
+    def phase(self) -> str | None:
+        return self.beat.phase if self.beat and self.exit_code is None else None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.beat is not None and self.beat.waiting and self.left_at is None
+
+    def is_silent(self, awake: float) -> bool:
+        """It has missed several heartbeats, so what it last said may no longer hold."""
+        return self.heard_at is None or awake - self.heard_at > 3 * msg.HEARTBEAT_S
+
+
+class Generation:
+    def __init__(self, number: int, devices: tuple[int, ...], depth: Depth) -> None:
+        self.number, self.devices, self.depth = number, devices, depth
+        self.ranks = [RankView(rank) for rank in range(len(devices))]
+        self.spawned = False
+        self.in_phase: set[int] = set()
+        """Ranks in a declared phase."""
+        self.uses_api = False
+        self.collectives = 0
+        """The most that any rank has completed."""
+        self.steps_finished = 0
+        """By all ranks, in this generation."""
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def is_ready(self) -> bool:
+        return all(view.ready for view in reversed(self.ranks))
+
+    def hear(self, view: RankView, beat: msg.Heartbeat, awake: float) -> bool:
+        """Take in a heartbeat, and say whether it shows progress."""
+        before = view.beat or msg.Heartbeat(0)
+        if beat.sequence <= before.sequence:
+            return False
+        view.beat, view.stopped_at = beat, None
+        self.uses_api |= beat.uses_api
+        self.collectives = max(self.collectives, beat.collectives)
+        new_phase = beat.phase_number != before.phase_number
+        if new_phase:
+            view.phase_at = awake
+            if beat.phase in (None, msg.PHASE_EXIT) or view.exit_code is not None:
+                self.in_phase.discard(view.rank)
+            else:
+                self.in_phase.add(view.rank)
+            if beat.phase == msg.PHASE_EXIT and view.left_at is None:
+                view.left_at = awake
+        # The count falls when a script destroys a group; that is no progress, but later rises are.
+        return new_phase or beat.collectives > before.collectives

@@ -1,0 +1,174 @@
+"""All that the core can learn. The shell, or the simulator, turns the world into these."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ftsup.protocol.messages import AnyMessage
+
+
+@dataclass(frozen=True)
+class Begin:
+    pass
+
+
+@dataclass(frozen=True)
+class Tick:
+    """About ten a second. Every limit is checked on a tick."""
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The supervisor itself did not run for this long, so it counts towards no limit."""
+
+    seconds: float
+
+
+@dataclass(slots=True)
+class FromRank:
+    generation: int
+    rank: int
+    message: AnyMessage
+
+
+@dataclass(frozen=True)
+class Spawned:
+    generation: int
+    pids: list[int]
+
+
+@dataclass(frozen=True)
+class GenerationBroken:
+    """It could not be started, or its rendezvous store has died."""
+
+    generation: int
+    problem: str
+
+
+@dataclass(frozen=True)
+class RankExited:
+    generation: int
+    rank: int
+    code: int
+    """Negative for a signal."""
+    out_of_memory: bool = False
+    """The kernel's out-of-memory killer has just struck."""
+    last_output: str = ""
+
+
+@dataclass(frozen=True)
+class GenerationGone:
+    """After `Kill`: none of its processes, or their descendants, can run again."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Probed:
+    generation: int
+    stopped: frozenset[int]
+    starved_s: float = 0.0
+    """How long since the last probe the worst-off rank was waiting for a core or a disk."""
+    suspended: bool = False
+    """Every process of the generation is stopped, as when a scheduler suspends a job."""
+
+
+@dataclass(frozen=True)
+class StacksRead:
+    generation: int
+    stacks: dict[int, str]
+
+
+@dataclass(frozen=True)
+class DevicesChecked:
+    broken: dict[int, str] = field(default_factory=dict)
+    """The reason, by device."""
+    busy: frozenset[int] = frozenset()
+    """Devices that other programs use, and which are therefore no spares."""
+
+
+@dataclass(frozen=True)
+class ForksPrepared:
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class MemoryMeasured:
+    problem: str | None
+    """Why there is no room for snapshots."""
+
+
+@dataclass(frozen=True)
+class RestorePoint:
+    source: Literal["memory", "disk", "start"]
+    step: int
+    checkpoints: tuple[int, ...]
+    """The steps of those now on disk, in order."""
+    checkpoint: str | None = None
+    state_digest: str | None = None
+
+
+@dataclass(frozen=True)
+class NoRestorePoint:
+    problem: str
+
+
+@dataclass(frozen=True)
+class Committed:
+    step: int
+    bytes: int
+    write_s: float
+    state_digest: str
+
+
+@dataclass(frozen=True)
+class WriteFailed:
+    step: int | None
+    error: str
+
+
+@dataclass(frozen=True)
+class NothingToWrite:
+    """Memory holds no snapshot newer than the newest checkpoint."""
+
+
+@dataclass(frozen=True)
+class SourceChanged:
+    path: str
+
+
+@dataclass(frozen=True)
+class SaveRequested:
+    ticket: int
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    reason: str
+    signal: int = 15
+    """What to pass on to a script whose state ftsup does not track."""
+    now: bool = False
+
+
+Input = (
+    Begin
+    | Tick
+    | Paused
+    | FromRank
+    | Spawned
+    | GenerationBroken
+    | RankExited
+    | GenerationGone
+    | Probed
+    | StacksRead
+    | DevicesChecked
+    | ForksPrepared
+    | MemoryMeasured
+    | RestorePoint
+    | NoRestorePoint
+    | Committed
+    | WriteFailed
+    | NothingToWrite
+    | SourceChanged
+    | SaveRequested
+    | StopRequested
+)

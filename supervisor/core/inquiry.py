@@ -1,0 +1,69 @@
+"""Gathers evidence from a generation that seems to hang: first the ranks' answers, then stacks."""
+
+from ftsup.protocol.messages import Evidence, Examine
+from ftsup.supervisor.core.diagnosis import Examination, diagnose
+from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.generation import Generation
+from ftsup.supervisor.core.instructions import Outbox, ReadStacks, Send
+from ftsup.supervisor.core.watch import Verdict
+
+_ANSWER_TIMEOUT_S = 3.0
+
+
+class Inquiry:
+    def __init__(
+        self,
+        request: int,
+        generation: Generation,
+        verdict: Verdict,
+        step: int | None,
+        since: float,
+        out: Outbox,
+    ) -> None:
+        self.request, self.verdict, self.since = request, verdict, since
+        self._step, self._out = step, out
+        stopped = [view.rank for view in generation.ranks if view.stopped_at is not None]
+        self._seen = Examination(generation, {}, stopped, {})
+        self._expected = {
+            view.rank
+            for view in generation.ranks
+            if view.exit_code is None and view.stopped_at is None and not view.is_silent(out.awake)
+        }
+        self._deadline = out.awake + _ANSWER_TIMEOUT_S
+        self.reading_stacks = False
+        out.emit(Send(generation.number, None, Examine(request, keep=True)))
+        self.tick()
+
+    def hear(self, rank: int, evidence: Evidence) -> None:
+        if not self.reading_stacks:
+            self._seen.evidence[rank] = evidence
+            self._expected.discard(rank)
+            self.tick()
+
+    def tick(self) -> None:
+        if self.reading_stacks or (self._expected and self._out.awake < self._deadline):
+            return
+        self.reading_stacks = True
+        self._deadline = self._out.awake + _ANSWER_TIMEOUT_S
+        generation = self._seen.generation
+        # A signal could upset a healthy rank, so a mere warning does without.
+        mute = [view.rank for view in generation.ranks if view.rank not in self._seen.evidence]
+        self._out.emit(ReadStacks(generation.number, tuple(mute) if self.verdict.kills else ()))
+
+    @property
+    def is_final(self) -> bool:
+        """Whether progress on some rank can no longer clear the suspicion."""
+        stopped = any(view.stopped_at is not None for view in self._seen.generation.ranks)
+        return self.verdict.kills and (
+            self.reading_stacks or stopped or not self.verdict.by_silence
+        )
+
+    @property
+    def overdue(self) -> bool:
+        return self.reading_stacks and self._out.awake > self._deadline
+
+    def conclude(self, stacks: dict[int, str]) -> Finding:
+        self._seen.stacks = stacks
+        finding = diagnose(self._seen, self.verdict.what, self.since)
+        finding.step = self._step
+        return finding

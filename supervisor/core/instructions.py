@@ -1,0 +1,186 @@
+"""All that the core can ask for. Each docstring names the input that answers it, if one does."""
+
+from dataclasses import dataclass, field
+
+from ftsup.protocol.events import Event, Notice
+from ftsup.protocol.messages import AnyCommand, TorchImported
+
+
+@dataclass(slots=True)
+class Log:
+    event: Event
+
+
+@dataclass(frozen=True)
+class Spawn:
+    """`Spawned` or `GenerationBroken`."""
+
+    generation: int
+    devices: tuple[int, ...]
+    parked: bool
+    """Wait for promotion before running the script."""
+    restart_count: int
+    resuming: bool
+    snapshots_on: bool
+
+
+@dataclass(frozen=True)
+class Send:
+    generation: int
+    rank: int | None
+    """None for all."""
+    command: AnyCommand
+
+
+@dataclass(frozen=True)
+class Signal:
+    generation: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Kill:
+    """`GenerationGone`."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`Probed`."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class ReadStacks:
+    """`StacksRead`. The ranks in `by_signal` have not dumped theirs, and are about to be killed."""
+
+    generation: int
+    by_signal: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class CheckDevices:
+    """`DevicesChecked`."""
+
+
+@dataclass(frozen=True)
+class PrepareForks:
+    """`ForksPrepared`."""
+
+    imported: TorchImported
+
+
+@dataclass(frozen=True)
+class MeasureMemory:
+    """`MemoryMeasured`."""
+
+    snapshot_bytes: int
+
+
+@dataclass(frozen=True)
+class FindRestorePoint:
+    """`RestorePoint` or `NoRestorePoint`. No rank may be able to write snapshots meanwhile."""
+
+    at_most: int | None = None
+    """For a rollback: later snapshots are dropped, and later checkpoints retired."""
+    from_memory: bool = True
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Keep ranks from overwriting the snapshot of `step` once they have taken it."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class WriteSnapshot:
+    """`Committed`, `WriteFailed` or `NothingToWrite`."""
+
+    step: int | None
+    """None, or one that is gone, means the newest."""
+    skipped_steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class JoinParts:
+    """`Committed` or `WriteFailed`: make a checkpoint of what the ranks wrote themselves."""
+
+    generation: int
+    step: int
+    world_size: int
+    skipped_steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class DiscardParts:
+    generation: int
+    step: int
+
+
+@dataclass(frozen=True)
+class AbortWrite:
+    """The write under way then ends, soon, with one of its usual answers."""
+
+
+@dataclass(frozen=True)
+class AnswerSave:
+    ticket: int
+    step: int | None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+
+
+Instruction = (
+    Log
+    | Spawn
+    | Send
+    | Signal
+    | Kill
+    | Probe
+    | ReadStacks
+    | CheckDevices
+    | PrepareForks
+    | MeasureMemory
+    | FindRestorePoint
+    | Reserve
+    | WriteSnapshot
+    | JoinParts
+    | DiscardParts
+    | AbortWrite
+    | AnswerSave
+    | Exit
+)
+
+
+@dataclass
+class Outbox:
+    """What the parts of the core share while they handle one input."""
+
+    now: float = 0.0
+    """The log's time."""
+    paused_s: float = 0.0
+    instructions: list[Instruction] = field(default_factory=list)
+
+    @property
+    def awake(self) -> float:
+        """The clock for limits: it stands still while the supervisor does."""
+        return self.now - self.paused_s
+
+    def emit(self, instruction: Instruction) -> None:
+        self.instructions.append(instruction)
+
+    def log(self, event: Event) -> None:
+        self.instructions.append(Log(event))
+
+    def tell(self, text: str) -> None:
+        self.log(Notice(self.now, text))
+
+    def warn(self, text: str) -> None:
+        self.log(Notice(self.now, text, "warning"))

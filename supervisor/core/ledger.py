@@ -1,0 +1,161 @@
+"""Joins the ranks' step reports into one event a step, and notices bad losses."""
+
+import math
+import statistics
+from collections import defaultdict, deque
+
+from ftsup.protocol import events as ev
+from ftsup.protocol.messages import Logged, StepDone
+from ftsup.protocol.text import name_ranks
+from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.generation import Generation
+from ftsup.supervisor.core.instructions import Outbox
+
+MAX_METRICS = 64
+_LOSSES_BEFORE_SPIKES = 20
+_OPEN_STEPS = 10_000
+_LOGGED_WAIT_S = 1.0
+_SAMPLE_EVERY_S = 5.0
+_RANKS_PER_SAMPLE_PERIOD = 8
+
+Reports = dict[int, StepDone]
+
+
+class Ledger:
+    def __init__(self, step: int, spike_factor: float | None, out: Outbox) -> None:
+        self.step = step
+        """Steps that the log counts as done."""
+        self.good_step: int | None = None
+        """Steps done when the state was last seen to be finite."""
+        self._spike_factor, self._out = spike_factor, out
+        self._open: dict[int, Reports] = defaultdict(dict)
+        self._logged: dict[int, dict[str, dict[int, float]]] = {}
+        self._logged_at = 0.0
+        self._losses: deque[tuple[int, float]] = deque(maxlen=50)
+        self._first_bad_loss: tuple[int, list[int]] | None = None
+        self._phase_near_step = -2
+        self._sampled_at: float | None = None
+
+    def resume_at(self, step: int, unconfirmed: dict[int, list[StepDone]]) -> None:
+        """Log the steps that survive in the restored state but whose reports were lost."""
+        missed: dict[int, Reports] = defaultdict(dict)
+        for rank, reports in unconfirmed.items():
+            for report in reports:
+                if self.step <= report.step < step:
+                    missed[report.step][rank] = report
+        for number in sorted(missed):
+            self._out.log(self._join(number, missed[number], len(unconfirmed)))
+        self.step, self._first_bad_loss, self.good_step = step, None, None
+        while self._losses and self._losses[-1][0] >= step:
+            self._losses.pop()
+
+    def forget_open_steps(self) -> None:
+        self._open.clear()
+
+    def note_phase(self) -> None:
+        self._phase_near_step = self.step
+
+    def completes(self, rank: int, report: StepDone, world_size: int, resumed: bool) -> bool:
+        """Take a report, and say whether every rank has now finished that step.
+
+        A quick rank can report before the slowest has restored, and so before `resume_at`.
+        """
+        full = len(self._open) > _OPEN_STEPS and report.step not in self._open
+        if full or (resumed and report.step < self.step):
+            return False
+        self._open[report.step][rank] = report
+        return len(self._open[report.step]) == world_size
+
+    def close(self, last: int, world_size: int) -> list[ev.Step]:
+        """Log steps up to `last`. Earlier ones are still open only if reports were lost."""
+        events = []
+        for number in sorted(number for number in self._open if number <= last):
+            reports = self._open.pop(number)
+            events.append(self._join(number, reports, world_size))
+            self._out.log(events[-1])
+            self._note_bad_losses(number, reports)
+        self.step = last + 1
+        return events
+
+    def _join(self, step: int, reports: Reports, world_size: int) -> ev.Step:
+        values: dict[str, dict[int, float]] = defaultdict(dict)
+        for rank, report in reports.items():
+            for name, value in report.metrics.items():
+                values[name][rank] = value
+        metrics = _average(values)
+        times = [report.dt for report in reports.values()]
+        # Ranks that waited for another's phase have that wait in their step time.
+        dt = min(times) if step - self._phase_near_step <= 1 else sum(times) / len(times)
+        stall = sum(report.stall for report in reports.values()) / len(reports)
+        snap = sum(report.outcome == "snapshot" for report in reports.values()) == world_size
+        loss = metrics.pop("loss", None)
+        return ev.Step(self._out.now, step, round(dt, 6), loss, round(stall, 6), snap, metrics)
+
+    def _note_bad_losses(self, step: int, reports: Reports) -> None:
+        losses = {rank: r.metrics["loss"] for rank, r in reports.items() if "loss" in r.metrics}
+        bad = [rank for rank, loss in losses.items() if not math.isfinite(loss)]
+        if all(report.outcome in ("finite", "snapshot") for report in reports.values()):
+            # It did no harm, as when a GradScaler skips the step.
+            self._first_bad_loss, self.good_step = None, step + 1
+        elif bad and self._first_bad_loss is None:
+            self._first_bad_loss = step, sorted(bad)
+
+    def explain_non_finite(self, step: int, world_size: int, since: float) -> Finding:
+        """Gradients are averaged, so only a rank's own loss can show where a NaN began."""
+        state = "weights or optimizer state are not finite"
+        if self._first_bad_loss is None:
+            evidence = f"{state} after step {step}, though every logged loss is"
+            return Finding("nan", "non_finite", None, evidence, since, step)
+        step, ranks = self._first_bad_loss
+        alone = len(ranks) == 1
+        who = "every rank" if len(ranks) == world_size > 1 else name_ranks(ranks)
+        evidence = f"{who} had a non-finite loss in step {step}, and now {state}"
+        return Finding("nan", "non_finite", ranks[0] if alone else None, evidence, since, step)
+
+    def find_spike(self, event: ev.Step, skipped: bool) -> Finding | None:
+        if self._spike_factor is None or event.loss is None or skipped:
+            return None
+        if len(self._losses) >= _LOSSES_BEFORE_SPIKES:
+            usual = statistics.median(loss for _, loss in self._losses)
+            if usual > 0 and event.loss > self._spike_factor * usual:
+                evidence = (
+                    f"the loss in step {event.step} was {event.loss:.4g}, "
+                    f"over {self._spike_factor:g} times the recent median of {usual:.4g}"
+                )
+                return Finding("spike", "spike", None, evidence, event.t, event.step)
+        self._losses.append((event.step, event.loss))
+        return None
+
+    def note_logged(self, rank: int, logged: Logged) -> None:
+        if not self._logged:
+            self._logged_at = self._out.awake
+        for name, value in logged.metrics.items():
+            self._logged.setdefault(logged.step, {}).setdefault(name, {})[rank] = value
+
+    def flush_logged(self, at_once: bool = False) -> None:
+        """Any subset of the ranks may log outside a step, so wait a moment for more."""
+        if self._logged and (at_once or self._out.awake - self._logged_at > _LOGGED_WAIT_S):
+            for step, values in sorted(self._logged.items()):
+                self._out.log(ev.MetricsLogged(self._out.now, step, _average(values)))
+            self._logged.clear()
+
+    def sample(self, generation: Generation) -> None:
+        period_s = _SAMPLE_EVERY_S * max(generation.size / _RANKS_PER_SAMPLE_PERIOD, 1)
+        if self._sampled_at is None or self._out.awake - self._sampled_at >= period_s:
+            self._sampled_at = self._out.awake
+            times = [round(view.step_time_s or 0.0, 4) for view in generation.ranks]
+            memory = [view.beat.memory_bytes if view.beat else 0 for view in generation.ranks]
+            self._out.log(ev.RanksSampled(self._out.now, times, memory))
+
+
+def _average(values: dict[str, dict[int, float]]) -> dict[str, float | None]:
+    """An exact sum, so the result does not depend on the order in which reports came."""
+    means: dict[str, float | None] = {}
+    for name in sorted(values, key=lambda name: (name != "loss", name))[:MAX_METRICS]:
+        numbers = list(values[name].values())
+        finite = all(map(math.isfinite, numbers))
+        if finite and min(numbers) == max(numbers):
+            means[name[:100]] = numbers[0]
+        else:
+            means[name[:100]] = math.fsum(n / len(numbers) for n in numbers) if finite else None
+    return means

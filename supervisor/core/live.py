@@ -1,0 +1,294 @@
+"""Follows the live generation from its start to its end, and says when something is wrong.
+
+It decides nothing about what comes next: it sets `finding`, and the machine acts on that.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ftsup.protocol import events as ev
+from ftsup.protocol import messages as msg
+from ftsup.protocol.config import RunConfig
+from ftsup.supervisor.core import finding as findings
+from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.generation import Generation, RankView
+from ftsup.supervisor.core.inputs import RankExited, RestorePoint
+from ftsup.supervisor.core.inquiry import Inquiry
+from ftsup.supervisor.core.ledger import Ledger
+from ftsup.supervisor.core.policy import Policy
+from ftsup.supervisor.core.saver import Saver
+from ftsup.supervisor.core.stragglers import Stragglers
+from ftsup.supervisor.core.watch import Limit, Watch
+
+# How long to wait for the rest of the story once part of it is known.
+_ROOT_CAUSE_S = 2.0
+_OTHER_LOSSES_S = 2.0
+_OWN_SIGNAL_S = 1.0
+_EARLY_EXIT_S = 5.0
+
+
+@dataclass
+class Parts:
+    """The parts of the core that outlast a generation."""
+
+    config: RunConfig
+    out: do.Outbox
+    watch: Watch
+    ledger: Ledger
+    policy: Policy
+    saver: Saver
+    requests: Iterator[int] = field(default_factory=itertools.count)
+
+
+class Live:
+    def __init__(self, generation: Generation, parts: Parts) -> None:
+        self.generation, self._parts, self._out = generation, parts, parts.out
+        self.point: RestorePoint | None = None
+        """Set once the ranks have been told to load it."""
+        self.in_loop = False
+        """The state is restored, and the ranks report steps."""
+        self.runs_without_steps = False
+        self.began_at = parts.out.awake
+        self.finding: Finding | None = None
+        self.condemned = False
+        """It is being killed. Steps that it still reports count; nothing else does."""
+        self.standby_busy = False
+        self._inquiry: Inquiry | None = None
+        self._stragglers = Stragglers(generation, parts.out)
+        self._peer_failed_at: float | None = None
+        self._non_finite: tuple[int, float, float] | None = None
+        self._signalled: tuple[Finding, float] | None = None
+        self._minds_signals = True
+        self._deserted_at: float | None = None
+        self._in_phase = False
+        parts.watch.note_progress()
+        parts.ledger.forget_open_steps()
+
+    @property
+    def step(self) -> int | None:
+        """The one under way."""
+        return self._parts.ledger.step if self.in_loop else None
+
+    @property
+    def limit(self) -> Limit | None:
+        return self._parts.watch.limit(self.generation, self.step, self.standby_busy)
+
+    @property
+    def loop_ended(self) -> msg.LoopEnded | None:
+        ranks = self.generation.ranks
+        return ranks[0].loop_ended if all(view.loop_ended for view in reversed(ranks)) else None
+
+    @property
+    def has_exited(self) -> bool:
+        return all(view.exit_code is not None for view in self.generation.ranks)
+
+    @property
+    def has_done_its_work(self) -> bool:
+        ranks = self.generation.ranks
+        return all(view.left_at is not None for view in ranks) or self.loop_ended is not None
+
+    def hear(self, view: RankView, message: msg.AnyMessage, progress: bool) -> None:
+        """`progress` is whether a heartbeat showed any."""
+        parts = self._parts
+        match message:
+            case msg.StepDone():
+                self._step_done(view, message)
+            case msg.Heartbeat() if progress:
+                parts.watch.ever_progressed |= self.generation.collectives > 0
+                self._note_progress()
+                self._log_phase(view)
+            case msg.PartWritten():
+                parts.saver.note_part(self.generation, view.rank, message)
+            case msg.Logged():
+                parts.ledger.note_logged(view.rank, message)
+            case _ if self.condemned:
+                pass
+            case msg.Ready() | msg.LoopEnded():
+                self._note_progress()
+            case msg.Restored():
+                self._note_progress()
+                if all(each.restored for each in reversed(self.generation.ranks)):
+                    self._enter_loop(message.step)
+            case msg.Failed():
+                self._failed(view, message)
+            case msg.Signalled() if self._signalled is None and self._minds_signals:
+                name = findings.signal_name(message.signal)
+                evidence = f"rank {view.rank} alone was sent {name}"
+                found = Finding("crash", "outside_signal", view.rank, evidence, self._out.now)
+                self._signalled = found, self._out.awake
+            case msg.Evidence():
+                self._evidence(view, message)
+
+    def note_exit(self, view: RankView, exited: RankExited) -> None:
+        self.generation.in_phase.discard(view.rank)
+        if exited.code == 0 and view.left_at is None:
+            view.left_at = self._out.awake
+        if self.condemned or exited.code == 0 or view.failed:
+            self._note_progress()
+        elif view.left_at is not None:
+            # Its script had returned, so there is nothing for a restart to do.
+            if exited.code != 0:
+                found = findings.from_exit(exited, self._out.now, False)
+                self._out.warn(f"after its script had ended, {found.evidence}")
+        else:
+            self._found(findings.from_exit(exited, self._out.now, self._at_first_start))
+
+    def note_stacks(self, stacks: dict[int, str]) -> None:
+        inquiry, self._inquiry = self._inquiry, None
+        if inquiry is None:
+            return
+        found = inquiry.conclude(stacks)
+        if inquiry.verdict.kills:
+            self._found(found)
+        else:
+            folder = f"logs/gen-{self.generation.number:03d}"
+            self._out.warn(f"{found.evidence}. Nothing is killed yet; the stacks are in {folder}")
+
+    def forget_signals(self) -> None:
+        """The job is stopping anyway, so a signal to a rank was most likely meant for all."""
+        self._signalled, self._minds_signals = None, False
+
+    def tick(self) -> None:
+        parts, awake = self._parts, self._out.awake
+        if parts.watch.wants_probe(self.generation):
+            self._out.emit(do.Probe(self.generation.number))
+        if self._non_finite is not None:
+            if awake - self._non_finite[2] > _OTHER_LOSSES_S:
+                self._report_non_finite()
+        elif self._peer_failed_at is not None:
+            if awake - self._peer_failed_at > _ROOT_CAUSE_S or self.has_exited:
+                self._found(
+                    findings.from_failed_collectives(self.generation, parts.watch.progress_t)
+                )
+        elif self._signalled is not None and awake - self._signalled[1] > _OWN_SIGNAL_S:
+            self._found(self._signalled[0])
+        elif self._inquiry is not None:
+            self._inquiry.tick()
+            if self._inquiry.overdue:
+                self.note_stacks({})
+        elif verdict := parts.watch.judge(self.generation, self.limit):
+            request, since = next(parts.requests), parts.watch.progress_t
+            self._inquiry = Inquiry(request, self.generation, verdict, self.step, since, self._out)
+        else:
+            self._look_for_early_exit()
+
+    def _found(self, found: Finding) -> None:
+        if self.finding is None and not self.condemned:
+            if found.step is None:
+                found.step = self.step
+            self.finding = found
+
+    @property
+    def _at_first_start(self) -> bool:
+        """A script that reports steps runs collectives while it is still setting up."""
+        if self._parts.policy.restarts or self.generation.steps_finished:
+            return False
+        return self.generation.uses_api or not self._parts.watch.ever_progressed
+
+    def _note_progress(self) -> None:
+        self._parts.watch.note_progress()
+        self._deserted_at = None
+        # Waking a stopped rank for its stack can bring progress too, and must not save it.
+        if self._inquiry and not self._inquiry.is_final:
+            self._inquiry = None
+
+    def _log_phase(self, view: RankView) -> None:
+        in_phase = bool(self.generation.in_phase)
+        if in_phase or self._in_phase:
+            self._parts.ledger.note_phase()
+        training = (self.in_loop or self.runs_without_steps) and not self.condemned
+        if training and in_phase != self._in_phase:
+            self._in_phase = in_phase
+            now, name = self._out.now, view.phase or "phase"
+            self._out.log(ev.PhaseStarted(now, name, view.rank) if in_phase else ev.PhaseEnded(now))
+
+    def _enter_loop(self, step: int) -> None:
+        if self.in_loop or self.point is None:
+            return
+        parts, self.in_loop = self._parts, True
+        reports = {v.rank: v.restored.unconfirmed for v in self.generation.ranks if v.restored}
+        parts.ledger.resume_at(step, reports)
+        parts.policy.note_restored(step)
+        # A script that resumes by itself has its own checkpoints, which lie on disk.
+        source = "disk" if self.point.source == "start" and step else self.point.source
+        self._out.log(ev.TrainingStarted(self._out.now, self.generation.number, step, source))
+        parts.saver.note_training(self.generation)
+
+    def _step_done(self, view: RankView, report: msg.StepDone) -> None:
+        parts, generation = self._parts, self.generation
+        if self.point is None:
+            return
+        if report.outcome == "non_finite" and self._non_finite is None:
+            self._non_finite = report.step, self._out.now, self._out.awake
+        if report.outcome == "no_memory" and parts.saver.protection == "memory":
+            self._out.warn("memory for snapshots has run out; saves are synchronous from now on")
+            parts.saver.lose_snapshots()
+        if view.steps_done is None or report.step >= view.steps_done:
+            view.steps_done, view.step_time_s = report.step + 1, report.dt
+            self._note_progress()
+        if not parts.ledger.completes(view.rank, report, generation.size, self.in_loop):
+            return
+        if not self.in_loop:
+            self._enter_loop(
+                max(each.restored.step if each.restored else 0 for each in generation.ranks)
+            )
+        for event in parts.ledger.close(report.step, generation.size):
+            self._step_finished(event)
+        if self._non_finite is not None and self._non_finite[0] <= report.step:
+            self._report_non_finite()
+
+    def _step_finished(self, event: ev.Step) -> None:
+        parts, generation = self._parts, self.generation
+        parts.watch.ever_progressed = True
+        parts.watch.note_step(event.step, event.dt, not generation.steps_finished)
+        generation.steps_finished += 1
+        if spike := parts.ledger.find_spike(event, event.step in parts.policy.skipped_steps):
+            self._found(spike)
+        if self.finding is not None and self.finding.kind == "spike":
+            return
+        if self._non_finite is None:
+            parts.policy.note_step(event.step)
+        if parts.ledger.good_step == event.step + 1:
+            parts.policy.note_good_state(event.step + 1)
+        parts.saver.note_step(event)
+        parts.ledger.sample(generation)
+        undisturbed = not self.standby_busy and not self.condemned
+        if (
+            self._stragglers.note_step(event.dt, undisturbed)
+            and parts.config.on_straggler != "ignore"
+        ):
+            self._stragglers.look(next(parts.requests))
+
+    def _report_non_finite(self) -> None:
+        assert self._non_finite is not None
+        step, since, _ = self._non_finite
+        self._found(self._parts.ledger.explain_non_finite(step, self.generation.size, since))
+
+    def _failed(self, view: RankView, failed: msg.Failed) -> None:
+        if view.loop_ended is not None and not view.loop_ended.finished:
+            view.left_at = self._out.awake
+        elif failed.category != "peer":
+            self._found(findings.from_exception(view.rank, failed, self._at_first_start))
+        elif self._peer_failed_at is None:
+            self._peer_failed_at = self._out.awake
+
+    def _evidence(self, view: RankView, evidence: msg.Evidence) -> None:
+        if self._inquiry is not None and evidence.request == self._inquiry.request:
+            self._inquiry.hear(view.rank, evidence)
+        elif found := self._stragglers.hear(view.rank, evidence):
+            self._found(found)
+
+    def _look_for_early_exit(self) -> None:
+        """Ranks may end at different times. It is a fault only if another waits meanwhile."""
+        ranks = self.generation.ranks
+        left = [view for view in ranks if view.left_at is not None]
+        waiting = [view.rank for view in ranks if view.is_waiting] if left else []
+        if not waiting or len(left) + len(waiting) < len(ranks):
+            self._deserted_at = None
+        elif self._deserted_at is None:
+            self._deserted_at = self._out.awake
+        elif self._out.awake - self._deserted_at > _EARLY_EXIT_S:
+            first = min(left, key=lambda view: view.left_at or 0.0)
+            self._found(findings.from_early_exit(first.rank, waiting, self._parts.watch.progress_t))

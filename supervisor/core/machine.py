@@ -1,0 +1,381 @@
+"""The core's entry point, and the owner of the transitions that stages.py describes.
+
+`handle` first takes an input in, which only updates what is known. Then `_advance` makes every
+move that has become possible. So no input has to be expected in any particular stage.
+"""
+
+from dataclasses import dataclass, replace
+
+from ftsup.protocol import events as ev
+from ftsup.protocol import messages as msg
+from ftsup.protocol.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_STOPPED
+from ftsup.protocol.text import count, name_ranks
+from ftsup.protocol.units import format_duration
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.core.devices import Devices
+from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.intake import Intake
+from ftsup.supervisor.core.ledger import Ledger
+from ftsup.supervisor.core.live import Live, Parts
+from ftsup.supervisor.core.policy import GiveUp, Policy, Restart
+from ftsup.supervisor.core.saver import Saver
+from ftsup.supervisor.core.setup import Setup
+from ftsup.supervisor.core.stages import MOVES, IllegalMove, Stage
+from ftsup.supervisor.core.standby import Hints, Standby
+from ftsup.supervisor.core.starter import Starter
+from ftsup.supervisor.core.watch import Watch
+
+_DEVICE_CHECK_S = 10.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    state: str
+    exit_code: int
+    reason: str
+    saves: bool = True
+
+
+class Machine:
+    def __init__(self, setup: Setup) -> None:
+        config = self._config = setup.config
+        out = self._out = do.Outbox()
+        self._past = setup.past
+        policy = self._policy = Policy(config, setup.past)
+        self._saver = Saver(setup, policy.skipped_steps, out)
+        self._ledger = Ledger(setup.past.step, config.spike_factor, out)
+        self.watch = Watch(config, out)
+        self._parts = Parts(config, out, self.watch, self._ledger, policy, self._saver)
+        self._starter = Starter(setup, self._parts)
+        self._standby = Standby(setup, out)
+        self._devices = Devices(setup, out)
+        self._intake = Intake(self._parts, self._standby, self._starter)
+        self.stage = Stage.WAITING
+        self._entered_at = 0.0
+        self._began_at: float | None = None
+        self._restart = Restart()
+        self._ending: Ending | None = None
+        self._stop: tuple[inputs.StopRequested, float] | None = None
+        self._shutting_down = False
+        self._promotions = 0
+
+    @property
+    def live(self) -> Live | None:
+        return self._intake.live
+
+    @property
+    def awake(self) -> float:
+        return self._out.awake
+
+    @property
+    def protection(self) -> msg.Protection | None:
+        return self._saver.protection
+
+    def handle(self, happened: inputs.Input, now: float) -> list[do.Instruction]:
+        out = self._out
+        out.now, out.instructions = now, []
+        if self.stage is Stage.ENDED:
+            return []
+        match happened:
+            case inputs.FromRank():
+                if not self._intake.hear(happened):
+                    return out.instructions
+            case inputs.Begin():
+                self._begin()
+            case inputs.Tick():
+                self._tick()
+            case inputs.Paused():
+                out.paused_s += happened.seconds
+            case inputs.StopRequested():
+                self._request_stop(happened)
+            case inputs.NoRestorePoint():
+                self._intake.finding_point = False
+                self._end(Ending("failed", EXIT_FAILED, happened.problem, saves=False))
+            case _:
+                self._intake.take(happened)
+        while self._began_at is not None and self._advance():
+            pass
+        return out.instructions
+
+    def _move(self, stage: Stage) -> bool:
+        if (self.stage, stage) not in MOVES:
+            raise IllegalMove(f"from {self.stage.name} to {stage.name}")
+        self.stage, self._entered_at = stage, self._out.awake
+        return True
+
+    @property
+    def _in_stage_s(self) -> float:
+        return self._out.awake - self._entered_at
+
+    def _begin(self) -> None:
+        self._began_at = self._entered_at = self._out.now
+        if (since := self._past.lost_at) is not None:
+            evidence = "the supervisor ended without a word: it was killed, or its host was lost"
+            step = self._past.step if self._past.reports_steps else None
+            self._log_incident(
+                Finding("lost_host", "lost_host", None, evidence, since, step), "restart"
+            )
+        self._check_devices()
+
+    def _tick(self) -> None:
+        limit_s = self._config.time_limit_s
+        if limit_s and self._began_at is not None and self._out.now - self._began_at >= limit_s:
+            self._request_stop(inputs.StopRequested(f"--time-limit {self._config.time_limit}"))
+        self._saver.tick()
+        self._standby.tick()
+        self._ledger.flush_logged()
+        if self.stage is Stage.RUNNING and self.live is not None:
+            self.live.standby_busy = self._standby.is_busy
+            self.live.tick()
+
+    def _advance(self) -> bool:
+        """Make one move, if any is possible."""
+        if self._saver.has_given_up and (self._ending is None or self._ending.saves):
+            reason = (
+                f"{count(self._saver.failures, 'checkpoint')} in a row could not be written: "
+                f"{self._saver.last_error}. The earlier ones are intact; mend that and resume"
+            )
+            self._end(Ending("failed", EXIT_FAILED, reason, saves=False))
+        match self.stage:
+            case Stage.WAITING:
+                return self._advance_waiting()
+            case Stage.RUNNING:
+                assert self.live is not None
+                return self._advance_running(self.live)
+            case Stage.KILLING:
+                return self._advance_killing()
+            case Stage.COMMITTING:
+                return self._advance_committing()
+        return False
+
+    def _advance_waiting(self) -> bool:
+        intake, restart = self._intake, self._restart
+        if self._ending is not None:
+            return self._commit()
+        if intake.checked is None and self._in_stage_s < _DEVICE_CHECK_S:
+            return False
+        # Unless the state comes from memory, a checkpoint on its way may be the one to load.
+        from_disk = restart.at_most is not None or self._saver.protection != "memory"
+        busy = intake.finding_point or (from_disk and self._saver.is_writing)
+        if busy or self._in_stage_s < restart.delay_s:
+            return False
+        if problem := self._devices.review(intake.checked or inputs.DevicesChecked()):
+            self._end(Ending("stopped", EXIT_STOPPED, problem))
+            return True
+        devices = self._devices.in_use
+        if self._standby.generation and self._standby.generation.devices != devices:
+            self._standby.discard()
+        generation = self._standby.take() or self._standby.spawn(devices, "off", self._hints(0))
+        intake.promote(generation, self._promotions)
+        self._promotions += 1
+        intake.finding_point = True
+        self._starter.find_point(restart.at_most, restart.from_memory)
+        return self._move(Stage.RUNNING)
+
+    def _hints(self, ahead: int) -> Hints:
+        saver = self._saver
+        # Rolling back from a spike or a NaN may go past every snapshot, to the very start.
+        in_memory = saver.snapshot is not None and self._config.spike_factor is None
+        resuming = self._past.has_checkpoints or bool(saver.checkpoints) or in_memory
+        if self._restart.at_most is not None and not (ahead or saver.checkpoints):
+            resuming = False
+        return Hints(self._promotions, resuming, saver.protection == "memory")
+
+    def _advance_running(self, live: Live) -> bool:
+        if self._ending is None:
+            self._starter.advance(live)
+            if live.finding is not None:
+                found, live.finding = live.finding, None
+                if self._answer(found, live):
+                    return self._kill(live)
+            else:
+                self._follow(live)
+        if self._ending is None:
+            return False
+        return self._kill(live)
+
+    def _follow(self, live: Live) -> None:
+        """Nothing is wrong: see whether the job is ending, and else keep a standby."""
+        ended = live.loop_ended
+        if ended is not None and not self._shutting_down:
+            self._shut_down("finished" if ended.finished else "stopped")
+            self._saver.finish("final" if ended.finished else "stop", ended.step)
+        failed = any(view.failed and view.left_at is None for view in live.generation.ranks)
+        if live.has_exited and (self._stop or not failed):
+            self._end(self._outcome(live))
+        elif self._stop is not None:
+            if self._out.now > self._stop[1]:
+                self._out.warn("the ranks did not stop in time, and are being killed")
+                self._end(self._outcome(live))
+        elif ended is None and (live.generation.steps_finished or live.runs_without_steps):
+            tracked = self._saver.protection in ("memory", "disk")
+            self._standby.maintain(self._devices.in_use, tracked, self._hints(1))
+
+    def _outcome(self, live: Live | None) -> Ending:
+        ended = live.loop_ended if live else None
+        if self._stop is not None and not (ended and ended.finished):
+            return Ending("stopped", EXIT_STOPPED, self._stop[0].reason)
+        return Ending("finished", EXIT_FINISHED, "the job is done")
+
+    def _answer(self, found: Finding, live: Live) -> bool:
+        """Decide what a fault leads to. Says whether the generation must go."""
+        if found.kind == "straggler" and (self._config.on_straggler != "restart" or self._stop):
+            self._log_incident(found, "warn")
+            return False
+        if found.kind == "hang" and live.has_done_its_work:
+            self._out.warn(f"the job had done its work, and is ended: {found.evidence}")
+            self._end(self._outcome(live))
+            return True
+        is_rollback = found.kind in ("nan", "spike")
+        self._saver.held |= is_rollback
+        if self._stop is not None and found.kind != "spike":
+            # Ranks die in many ways when a signal reaches them all.
+            if found.kind != "crash":
+                self._log_incident(found, "stop")
+            self._end(self._outcome(live))
+            return True
+        crowded = found.cause in ("out_of_memory", "oom_killer") and self._standby.is_hot
+        decision = self._policy.decide(found, crowded, self._saver.checkpoints)
+        if isinstance(decision, GiveUp) or self._stop is not None:
+            self._log_incident(found, "fail" if isinstance(decision, GiveUp) else "stop")
+            ending = self._outcome(live)
+            if isinstance(decision, GiveUp):
+                ending = Ending("failed", decision.exit_code, decision.reason)
+            self._end(Ending(ending.state, ending.exit_code, ending.reason, found.kind != "spike"))
+            return True
+        self._log_incident(found, "restart")
+        if crowded:
+            self._standby.turn_hot_off()
+        if decision.skip is not None:
+            self._out.log(ev.BatchSkipped(self._out.now, decision.skip))
+        if found.kind == "hang" and found.cause != "stopped":
+            self.watch.note_hang(found.step)
+        # A rollback that no generation has yet carried out still stands.
+        if not is_rollback and self._starter.point is None:
+            decision = replace(self._restart, delay_s=decision.delay_s)
+        self._restart = decision
+        self._shutting_down = False
+        self._devices.note_fault(found)
+        self._saver.interval.note_fault()
+        self._check_devices()
+        return True
+
+    def _log_incident(self, found: Finding, action: str) -> None:
+        self._out.log(
+            ev.IncidentOpened(
+                self._out.now,
+                kind=found.kind,
+                cause=found.cause,
+                rank=found.rank,
+                step=found.step,
+                evidence=found.evidence,
+                since=found.since,
+                action=action,
+                waiting=found.waiting,
+                detail=found.detail,
+                retries_left=self._policy.retries_left,
+                cost_per_step_s=found.cost_per_step_s,
+            )
+        )
+
+    def _check_devices(self) -> None:
+        on_cuda = self._config.device == "cuda"
+        self._intake.checked = None if on_cuda else inputs.DevicesChecked()
+        if on_cuda:
+            self._out.emit(do.CheckDevices())
+
+    def _request_stop(self, request: inputs.StopRequested) -> None:
+        live, out = self.live, self._out
+        if request.now:
+            self._end(Ending("stopped", EXIT_STOPPED, request.reason, saves=False))
+            out.emit(do.AbortWrite())
+        if request.now or self._stop is not None:
+            return
+        protection, grace_s = self._saver.protection, self._config.grace_s
+        # With snapshots, half the grace is kept for the writer, should the ranks not stop.
+        self._stop = request, out.now + (grace_s / 2 if protection == "memory" else grace_s)
+        out.tell(f"stopping: {request.reason}")
+        self._standby.discard()
+        if self._ending is not None:
+            return
+        if self.stage is not Stage.RUNNING or live is None:
+            self._end(self._outcome(None))
+        elif protection in ("memory", "disk") and live.in_loop:
+            live.forget_signals()
+            out.emit(do.Send(live.generation.number, None, msg.StopSoon()))
+        elif live.in_loop or not (live.generation.uses_api or self._config.builtin):
+            # The script looks after its own state, so it gets the signal, as under torchrun.
+            out.emit(do.Signal(live.generation.number, request.signal))
+        else:
+            self._end(self._outcome(None))
+
+    def _shut_down(self, reason: str) -> None:
+        self._standby.discard()
+        if not self._shutting_down:
+            self._shutting_down = True
+            self._out.log(ev.ShutdownStarted(self._out.now, reason))
+
+    def _end(self, ending: Ending) -> None:
+        if self._ending is None or not ending.saves:
+            self._ending = ending
+            self._shut_down(ending.state)
+        if not ending.saves:
+            self._saver.abandon(f"the run has ended: {ending.reason}")
+
+    def _kill(self, live: Live) -> bool:
+        live.condemned = True
+        self._saver.note_training(None)
+        self._ledger.flush_logged(at_once=True)
+        self._out.emit(do.Kill(live.generation.number))
+        return self._move(Stage.KILLING)
+
+    def _advance_killing(self) -> bool:
+        live, kill_s = self.live, self._config.timeouts.seconds("kill")
+        if live is not None and self._in_stage_s < kill_s:
+            return False
+        if live is not None:
+            ranks = [view.rank for view in live.generation.ranks if view.exit_code is None]
+            reason = (
+                f"{name_ranks(ranks) if ranks else 'a child of a rank'} outlived SIGKILL by "
+                f"{format_duration(kill_s)}, so nothing is started over it. "
+                "Look for a stuck driver or file system, then resume"
+            )
+            self._out.warn(reason)
+            self._end(Ending("failed", EXIT_FAILED, reason))
+        return self._commit() if self._ending is not None else self._move(Stage.WAITING)
+
+    def _commit(self) -> bool:
+        assert self._ending is not None
+        rollback_pending = self._restart.at_most is not None and self._starter.point is None
+        if self._saver.held and (rollback_pending or self._config.spike_factor is not None):
+            self._saver.abandon("the run ended before its rollback")
+        elif self._ending.saves:
+            self._saver.held = False
+            self._saver.finish("final" if self._ending.state == "finished" else "stop", None)
+        return self._move(Stage.COMMITTING)
+
+    def _advance_committing(self) -> bool:
+        assert self._ending is not None
+        saver, ending, out = self._saver, self._ending, self._out
+        out_of_grace = self._stop is not None and self._in_stage_s > self._config.grace_s
+        unsaved = not saver.is_done or (saver.committed or 0) < saver.final_step
+        if saver.is_writing and ending.saves:
+            return False
+        if not (
+            saver.is_done or saver.is_stuck or not ending.saves or (out_of_grace and saver.failures)
+        ):
+            return False
+        if ending.saves and unsaved and ending.state == "finished":
+            reason = (
+                f"the last checkpoint could not be written: {saver.last_error}. Resume to redo it"
+            )
+            ending = Ending("failed", EXIT_FAILED, reason)
+        saver.abandon(f"the run has ended: {ending.reason}")
+        tracked = saver.protection in ("memory", "disk")
+        step = (saver.committed or 0) if tracked else None
+        digest = saver.state_digest if tracked and saver.checkpoints else None
+        out.log(ev.RunEnded(out.now, ending.state, ending.exit_code, ending.reason, step, digest))
+        out.emit(do.Exit(ending.exit_code))
+        self._move(Stage.ENDED)
+        return False

@@ -1,0 +1,128 @@
+"""Takes a live generation from its promotion to its first step."""
+
+from ftsup.protocol import events as ev
+from ftsup.protocol import messages as msg
+from ftsup.protocol.text import name_ranks
+from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.inputs import RestorePoint
+from ftsup.supervisor.core.live import Live, Parts
+from ftsup.supervisor.core.setup import Setup
+from ftsup.supervisor.core.watch import COLLECTIVES_OF_A_START
+
+# A script that runs no collective shows no sign of having started. After this it is taken to have.
+_UNSEEN_START_S = 15.0
+_UNSEEN_START_NO_PYTHON_S = 1.0
+
+
+class Starter:
+    def __init__(self, setup: Setup, parts: Parts) -> None:
+        self._config, self._host, self._parts, self._out = (
+            setup.config,
+            setup.host,
+            parts,
+            parts.out,
+        )
+        self.last_rollback = setup.past.last_rollback
+        self.point: RestorePoint | None = None
+        self._is_rollback = False
+        self._announced: int | None = None
+        self._described: tuple[object, ...] | None = None
+        self._measuring = False
+
+    def find_point(self, at_most: int | None, from_memory: bool) -> None:
+        self.point, self._is_rollback = None, at_most is not None
+        self._out.emit(do.FindRestorePoint(at_most, from_memory))
+
+    def note_point(self, point: RestorePoint) -> None:
+        self.point = point
+        self._parts.saver.note_restore_point(point)
+        if self._is_rollback:
+            self.last_rollback = point.step
+            self._out.log(ev.RolledBack(self._out.now, point.step))
+
+    def note_memory(self, problem: str | None) -> None:
+        self._parts.saver.protection = "memory" if problem is None else "disk"
+        if problem is not None:
+            self._out.warn(
+                f"no snapshots: {problem}. Ranks will pause to save, and a fault will cost the "
+                "steps since the last checkpoint"
+            )
+
+    def advance(self, live: Live) -> None:
+        """Call whenever something has happened; it does whatever has become possible."""
+        generation = live.generation
+        if generation.spawned and self._announced != generation.number:
+            self._announced = generation.number
+            places = [
+                ev.Placement(view.rank, self._host, view.pid or 0, generation.devices[view.rank])
+                for view in generation.ranks
+            ]
+            self._out.log(
+                ev.GenerationStarted(self._out.now, generation.number, generation.depth, places)
+            )
+        if live.point is not None or not generation.spawned:
+            return
+        if generation.is_ready:
+            self._order_restore(live)
+        elif not live.runs_without_steps and self._seems_to_run_without_steps(live):
+            live.runs_without_steps = True
+            self._describe("restart", msg.Ready(tracked=False), 0)
+            self._out.log(ev.TrainingStarted(self._out.now, generation.number, None, "start"))
+
+    def _seems_to_run_without_steps(self, live: Live) -> bool:
+        generation = live.generation
+        if self._parts.policy.reports_steps:
+            return False
+        if generation.uses_api:
+            return generation.collectives >= COLLECTIVES_OF_A_START
+        wait_s = _UNSEEN_START_NO_PYTHON_S if self._config.no_python else _UNSEEN_START_S
+        return generation.collectives > 0 or self._out.awake - live.began_at > wait_s
+
+    def _order_restore(self, live: Live) -> None:
+        generation, saver = live.generation, self._parts.saver
+        readies = [view.ready for view in generation.ranks if view.ready]
+        untracked = [rank for rank, ready in enumerate(readies) if not ready.tracked]
+        if 0 < len(untracked) < generation.size:
+            evidence = f"{name_ranks(untracked)} did not call job.track(), as every rank must"
+            live.finding = Finding("crash", "exception", None, evidence, self._out.now, hopeless=1)
+            return
+        state_bytes = sum(ready.snapshot_bytes for ready in readies)
+        if untracked:
+            saver.protection = "restart"
+        elif saver.protection in (None, "restart") and self._config.snapshots == "off":
+            saver.protection = "disk"
+        elif saver.protection in (None, "restart"):
+            if not self._measuring:
+                self._measuring = True
+                self._out.emit(do.MeasureMemory(state_bytes))
+            return
+        if self.point is None or saver.protection is None:
+            return
+        point = live.point = self.point
+        if untracked and point.source != "start":
+            evidence = "this run has saved state, but the script no longer calls job.track()"
+            live.finding = Finding("crash", "exception", None, evidence, self._out.now, hopeless=2)
+            return
+        self._describe(saver.protection, readies[0], state_bytes)
+        self._out.log(ev.RestoreStarted(self._out.now, generation.number))
+        skipped = list(self._parts.policy.skipped_steps)
+        order = msg.Restore(
+            point.source,
+            point.step,
+            saver.protection,
+            point.checkpoint,
+            skipped,
+            self.last_rollback,
+        )
+        self._parts.watch.note_progress()
+        self._out.emit(do.Send(generation.number, None, order))
+
+    def _describe(self, protection: str, ready: msg.Ready, state_bytes: int) -> None:
+        figures = (ready.parameters, ready.tokens_per_step, ready.flops_per_token, ready.peak_flops)
+        if (protection, ready.total_steps, figures) != self._described:
+            self._described = protection, ready.total_steps, figures
+            now = self._out.now
+            self._out.log(
+                ev.JobDescribed(now, protection, ready.total_steps, state_bytes, *figures)
+            )

@@ -1,0 +1,112 @@
+"""Finds a rank that keeps the others waiting.
+
+Collectives even out step times, so those only say when to look. What names the rank is when each
+one arrived at the same collective, as its flight recorder has it.
+"""
+
+import statistics
+from collections import defaultdict, deque
+
+from ftsup.protocol.messages import Evidence, Examine
+from ftsup.protocol.units import format_duration
+from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.generation import Generation
+from ftsup.supervisor.core.instructions import Outbox, Send
+
+STEPS_JUDGED = 8
+_LEAST_STEPS_SEEN = 4
+_SLOWDOWN = 1.3
+_LATE_SHARE = 0.2
+"""Of a step, by which a straggler arrives after all the others."""
+_LEAST_LATE_S = 0.02
+_FIRST_LOOK_AT_STEP = 30
+_ROUTINE_S = 600.0
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 120.0
+
+
+class Stragglers:
+    """For one generation. Reading the recorders costs some 50 ms, so it is done sparingly."""
+
+    def __init__(self, generation: Generation, out: Outbox) -> None:
+        self._generation, self._out = generation, out
+        self._times_s: deque[float] = deque(maxlen=STEPS_JUDGED + 50)
+        self._request: int | None = None
+        self._evidence: dict[int, Evidence] = {}
+        self._looked_at = out.awake
+        self._pause_s = _SHORTEST_PAUSE_S
+        self._suspect: int | None = None
+        self._steps_since_look = 0
+        self._named: set[int] = set()
+
+    def note_step(self, seconds: float, undisturbed: bool) -> bool:
+        """Says whether it is time to look."""
+        self._times_s.append(seconds)
+        self._steps_since_look = self._steps_since_look + 1 if undisturbed else 0
+        if self._generation.size < 2 or self._steps_since_look < STEPS_JUDGED:
+            return False
+        idle_s = self._out.awake - self._looked_at
+        first = self._request is None and self._generation.steps_finished >= _FIRST_LOOK_AT_STEP
+        if self._suspect is not None or first or idle_s > _ROUTINE_S:
+            return True
+        if idle_s < self._pause_s or len(self._times_s) <= STEPS_JUDGED:
+            return False
+        times = list(self._times_s)
+        return min(times[-STEPS_JUDGED:]) > _SLOWDOWN * statistics.median(times[:-STEPS_JUDGED])
+
+    def look(self, request: int) -> None:
+        self._request, self._evidence = request, {}
+        self._looked_at, self._steps_since_look = self._out.awake, 0
+        self._out.emit(Send(self._generation.number, None, Examine(request, keep=False)))
+
+    def hear(self, rank: int, evidence: Evidence) -> Finding | None:
+        if evidence.request != self._request:
+            return None
+        self._evidence[rank] = evidence
+        if len(self._evidence) < self._generation.size:
+            return None
+        step_s = statistics.median(list(self._times_s)[-STEPS_JUDGED:])
+        late = find_late_rank(self._evidence, step_s)
+        self._evidence = {}
+        suspect, self._suspect = self._suspect, None
+        if late is None or late[0] in self._named:
+            self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
+            return None
+        rank, late_s = late
+        if rank != suspect:
+            # A busy machine can hold one rank back for a while; a straggler does it twice running.
+            self._suspect = rank
+            return None
+        self._named.add(rank)
+        evidence_text = (
+            f"rank {rank} reaches its collectives {format_duration(late_s)} after all the others, "
+            f"which is {late_s / max(step_s, late_s):.0%} of each step"
+        )
+        waiting = [each for each in range(self._generation.size) if each != rank]
+        finding = Finding("straggler", "slow", rank, evidence_text, self._out.now, None, waiting)
+        finding.cost_per_step_s = late_s
+        return finding
+
+
+def find_late_rank(evidence: dict[int, Evidence], step_s: float) -> tuple[int, float] | None:
+    """The rank that was well behind in every recent step, and by how much."""
+    arrivals: dict[tuple[str, int], list[tuple[float, int, int]]] = defaultdict(list)
+    for rank, answer in evidence.items():
+        for operation in answer.operations:
+            if operation.sequence >= 0 and operation.step is not None and operation.done:
+                arrival = (operation.issued_at, rank, operation.step)
+                arrivals[operation.group, operation.sequence].append(arrival)
+    lateness: dict[int, dict[int, float]] = defaultdict(dict)
+    for times in arrivals.values():
+        if len(times) > 1:
+            (before, _, _), (last, rank, step) = sorted(times)[-2:]
+            lateness[step][rank] = max(lateness[step].get(rank, 0.0), last - before)
+    # The newest step may be only partly recorded.
+    steps = sorted(lateness)[:-1][1 - STEPS_JUDGED :]
+    if len(steps) < _LEAST_STEPS_SEEN:
+        return None
+    worst = {max(lateness[step], key=lateness[step].__getitem__) for step in steps}
+    if len(worst) > 1:
+        return None
+    rank = worst.pop()
+    late_s = statistics.median(lateness[step][rank] for step in steps)
+    return (rank, late_s) if late_s > max(_LATE_SHARE * step_s, _LEAST_LATE_S) else None

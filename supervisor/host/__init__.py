@@ -1,0 +1,1 @@
+"""What this machine offers: GPUs, memory, storage and locks."""

@@ -1,0 +1,28 @@
+"""One supervisor holds a run directory."""
+
+import errno
+import fcntl
+import os
+
+from ftsup.protocol.errors import UsageError
+from ftsup.protocol.rundir import RunDir
+
+
+def take_lock(run: RunDir) -> int:
+    """Returns a descriptor that holds the run while it is open. It dies with its holder."""
+    fd = os.open(run.path / ".lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        taken = False
+    except OSError as error:
+        # Where the file system has no locks, the holder's own record must do.
+        taken = error.errno in (errno.EWOULDBLOCK, errno.EACCES) or run.is_live()
+    if not taken:
+        return fd
+    os.close(fd)
+    holder = run.holder()
+    who = f" (pid {holder.pid} on {holder.host})" if holder else ""
+    raise UsageError(
+        f"{run.path} is in use by another supervisor{who}; stop it with `ftsup stop`, "
+        "or choose another --run-dir"
+    )

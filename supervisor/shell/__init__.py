@@ -1,0 +1,1 @@
+"""Carries out the core's instructions: processes, sockets, memory, files and the clock."""

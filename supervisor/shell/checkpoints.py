@@ -1,0 +1,229 @@
+"""Runs the writer, commits what it wrote, and finds the state from which to restore."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from ftsup.protocol.errors import FtsupError
+from ftsup.protocol.events import CheckpointRemoved
+from ftsup.protocol.launch import Launch, WriterRole
+from ftsup.protocol.manifest import checkpoint_name, unfinished_name
+from ftsup.protocol.snapshot import SLOTS, Snapshot
+from ftsup.protocol.text import clip
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.core.finding import signal_name
+from ftsup.supervisor.shell.children import last_output
+from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.forks import ForkServer, Request
+from ftsup.supervisor.shell.lineage import is_stopped, signal_group
+from ftsup.supervisor.store.catalog import scan
+from ftsup.supervisor.store.commit import Store, remove
+
+_STOPPED_LIMIT_S = 3.0
+
+Result = inputs.Committed | inputs.WriteFailed
+
+
+@dataclass
+class Write:
+    step: int
+    folder: Path
+    skipped_steps: tuple[int, ...]
+    began: float
+    pid: int | None = None
+    aborted: bool = False
+    stopped_since: float | None = None
+
+
+class Checkpoints:
+    def __init__(
+        self, context: Context, helpers: ForkServer, identity: dict[str, str], code: dict[str, str]
+    ) -> None:
+        self._context, self._helpers, self._pages = context, helpers, context.memory.pages
+        keep = context.config.keep
+        self._store = Store(context.run, keep, identity, code, self._removed, context.warn)
+        self._on_disk = context.loop.worker()
+        self._steps = [checkpoint.step for checkpoint in scan(context.run)]
+        self._had_checkpoints = bool(self._steps or context.journal.state.checkpoints)
+        self._write: Write | None = None
+        self.tear_next = False
+        """An injected fault: the next writer dies half-way."""
+        self._on_disk(self._remove_debris)
+
+    def _remove_debris(self) -> None:
+        with suppress(OSError):
+            self._store.remove_debris()
+
+    def _removed(self, step: int, reason: str) -> None:
+        def record() -> None:
+            with suppress(ValueError):
+                self._steps.remove(step)
+            self._context.journal.write(CheckpointRemoved(self._context.loop.now(), step, reason))
+
+        self._context.loop.post(record)
+
+    def reserve(self, step: int) -> None:
+        if self._write is None:
+            self._pages.set_lease(step)
+
+    def write_snapshot(self, order: do.WriteSnapshot) -> None:
+        snapshot = self._lease(order.step)
+        if snapshot is None or (self._steps and snapshot.step <= max(self._steps)):
+            self._pages.set_lease(None)
+            self._context.feed(inputs.NothingToWrite())
+            return
+        folder = self._folder(snapshot.generation, snapshot.step)
+        role = WriterRole(
+            str(folder), snapshot.step, len(snapshot.slots), self._context.memory.handle
+        )
+        self._start_writer(role, order.skipped_steps)
+
+    def _lease(self, step: int | None) -> Snapshot | None:
+        if step is not None and self._pages.lease() == step and (kept := self._pages.find(step)):
+            return kept
+        while good := self._pages.good_snapshots():
+            self._pages.set_lease(good[-1].step)
+            # Ranks leave the newest alone. If it still is the newest, they will see the lease.
+            if self._pages.good_snapshots()[-1:] == good[-1:]:
+                return good[-1]
+        return None
+
+    def join_parts(self, order: do.JoinParts) -> None:
+        folder = self._folder(order.generation, order.step)
+        self._start_writer(
+            WriterRole(str(folder), order.step, order.world_size, None), order.skipped_steps
+        )
+
+    def discard_parts(self, order: do.DiscardParts) -> None:
+        self._discard(self._folder(order.generation, order.step))
+
+    def _discard(self, folder: Path) -> None:
+        def work() -> None:
+            with suppress(OSError):
+                remove(folder)
+
+        self._on_disk(work)
+
+    def _folder(self, generation: int, step: int) -> Path:
+        return self._context.run.checkpoints / unfinished_name(step, generation)
+
+    def _start_writer(self, role: WriterRole, skipped_steps: tuple[int, ...]) -> None:
+        context = self._context
+        role.die_half_way, self.tear_next = self.tear_next, False
+        write = self._write = Write(role.step, Path(role.folder), skipped_steps, time.monotonic())
+        log = context.run.logs / "writer.log"
+
+        def started(pid: int) -> None:
+            write.pid = pid
+            if write.aborted:
+                signal_group(pid, signal.SIGKILL)
+
+        def exited(code: int) -> None:
+            write.pid = None
+            if code == 0 and not write.aborted:
+                self._on_disk(lambda: self._commit(write))
+            elif code < 0 or write.aborted:
+                failed(f"the writer was killed by {signal_name(-code)}")
+            else:
+                # On a full disk the writer cannot even log, so its exit code is the errno.
+                failed(os.strerror(code) if code > 1 else last_output(log).rpartition("\n")[2])
+
+        def failed(problem: str) -> None:
+            self._on_disk(lambda: self._fail(write, problem))
+
+        launch, mark = Launch(role, os.getpid()), context.children.mark("writer")
+        self._helpers.start(Request(launch, mark, log, started, exited, failed))
+
+    def _commit(self, write: Write) -> None:
+        try:
+            manifest = self._store.commit(write.folder, write.step, write.skipped_steps)
+        except (OSError, FtsupError, msgspec.DecodeError) as error:
+            self._fail(write, str(error))
+            return
+        size = sum(record.bytes for record in manifest.files.values())
+        write_s = round(time.monotonic() - write.began, 4)
+        self._store.prune(write.step)
+        result = inputs.Committed(write.step, size, write_s, manifest.state_digest)
+        self._context.loop.post(lambda: self._finish(write, result))
+
+    def _fail(self, write: Write, problem: str) -> None:
+        with suppress(OSError):
+            remove(write.folder)
+        result = inputs.WriteFailed(write.step, clip(problem, 500))
+        self._context.loop.post(lambda: self._finish(write, result))
+
+    def _finish(self, write: Write, result: Result) -> None:
+        if isinstance(result, inputs.Committed):
+            self._steps.append(result.step)
+            self._had_checkpoints = True
+        if self._write is write:
+            self._write = None
+            self._pages.set_lease(None)
+            self._context.feed(result)
+
+    def abort(self) -> None:
+        """Give up on the write at once, even if the writer or the disk is beyond reach."""
+        if (write := self._write) is not None:
+            write.aborted = True
+            if write.pid is not None:
+                signal_group(write.pid, signal.SIGKILL)
+            self._finish(write, inputs.WriteFailed(write.step, "the write was given up"))
+
+    def tick(self) -> None:
+        write = self._write
+        if write is None or write.pid is None:
+            return
+        if not is_stopped(write.pid):
+            write.stopped_since = None
+        elif write.stopped_since is None:
+            write.stopped_since = time.monotonic()
+        elif time.monotonic() - write.stopped_since > _STOPPED_LIMIT_S:
+            signal_group(write.pid, signal.SIGKILL)
+
+    def find_restore_point(self, order: do.FindRestorePoint) -> None:
+        def allowed(step: int) -> bool:
+            return order.at_most is None or step <= order.at_most
+
+        good = [each for each in self._pages.good_snapshots() if allowed(each.step)]
+        on_disk = max(filter(allowed, self._steps), default=-1)
+        snapshot = good[-1] if good and order.from_memory and good[-1].step >= on_disk else None
+        self._drop_snapshots_but(snapshot)
+        if snapshot is not None and order.at_most is None:
+            self._found(inputs.RestorePoint("memory", snapshot.step, ()))
+        else:
+            self._on_disk(lambda: self._look_on_disk(order, snapshot))
+
+    def _drop_snapshots_but(self, kept: Snapshot | None) -> None:
+        """Unfinished and abandoned ones could otherwise be mistaken for the new generation's."""
+        leased = self._write.step if self._write else None
+        for rank in range(self._pages.ranks):
+            for slot in range(SLOTS):
+                header = self._pages.header(rank, slot)
+                is_kept = kept is not None and (slot, header) in kept.slots[rank : rank + 1]
+                if header is not None and not is_kept and header.step != leased:
+                    self._pages.set_header(rank, slot, None)
+
+    def _look_on_disk(self, order: do.FindRestorePoint, snapshot: Snapshot | None) -> None:
+        context = self._context
+        try:
+            if snapshot is not None:
+                self._store.retire_after(snapshot.step)
+                point = inputs.RestorePoint("memory", snapshot.step, ())
+            elif manifest := self._store.choose(order.at_most, self._had_checkpoints):
+                name = checkpoint_name(manifest.step)
+                point = inputs.RestorePoint("disk", manifest.step, (), name, manifest.state_digest)
+            else:
+                point = inputs.RestorePoint("start", 0, ())
+        except (OSError, FtsupError) as error:
+            context.post(inputs.NoRestorePoint(str(error)))
+        else:
+            context.loop.post(lambda: self._found(point))
+
+    def _found(self, point: inputs.RestorePoint) -> None:
+        self._context.feed(replace(point, checkpoints=tuple(sorted(self._steps))))

@@ -1,0 +1,175 @@
+"""Starts the supervisor's child processes, hears of their ends, and leaves none behind."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+import ftsup
+from ftsup.protocol.launch import OWNER_VARIABLE, become_subreaper
+from ftsup.supervisor.shell.lineage import Lineage, signal_group
+
+OnExit = Callable[[int], object]
+
+
+def python_command(module: str) -> list[str]:
+    """Runs `module.main()` with this ftsup, whatever files lie in the working directory."""
+    home = str(Path(ftsup.__file__).parent.parent)
+    code = (
+        "import sys\n"
+        "if not sys.flags.safe_path: del sys.path[0]\n"
+        f"sys.path.insert(0, {home!r}); import ftsup; del sys.path[0]\n"
+        f"from {module} import main; main()"
+    )
+    return [sys.executable, "-u", "-c", code]
+
+
+class Children:
+    def __init__(self, socket_folder: str, log: Path) -> None:
+        self.adopts_orphans = become_subreaper()
+        self._run_mark = secrets.token_hex(8)
+        self._born = psutil.Process().create_time()
+        self._lineage = Lineage(self._born)
+        self._on_exit: dict[int, OnExit] = {}
+        # Between a spawn and its record, a new child would look like a stray.
+        self._spawning = threading.Lock()
+        self._socket_folder, self._log = socket_folder, log
+        self._guardian: int | None = None
+        self._to_guardian: IO[bytes] | None = None
+        self._start_guardian()
+
+    def mark(self, owner: int | str) -> dict[str, str]:
+        """Of fixed length, since a forked child overwrites its server's in place."""
+        return {OWNER_VARIABLE: f"{self._run_mark}:{owner:>010}"}
+
+    def spawn(
+        self,
+        command: Sequence[str],
+        environment: dict[str, str],
+        log: Path,
+        on_exit: OnExit,
+        fds: Sequence[int] = (),
+        stdin: IO[bytes] | int = subprocess.DEVNULL,
+        cwd: str | None = None,
+    ) -> int:
+        """In a session of its own, with no terminal, and with its output in a file."""
+        with self._spawning, _open_log(log) as output:
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=cwd,
+                stdin=stdin,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                pass_fds=fds,
+                start_new_session=True,
+            )
+            # `reap` collects every child, so Popen must not try to.
+            process.returncode = 0
+            self.adopt(process.pid, on_exit)
+        return process.pid
+
+    def adopt(self, pid: int, on_exit: OnExit) -> None:
+        self._on_exit[pid] = on_exit
+        self._tell_guardian(pid)
+
+    def note_exit(self, pid: int, code: int) -> None:
+        if on_exit := self._on_exit.pop(pid, None):
+            self._tell_guardian(-pid)
+            on_exit(code)
+
+    def reap(self) -> list[tuple[int, int]]:
+        """Pids and exit codes. Those killed outright come first: they are seldom the victims."""
+        ended = []
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                ended.append((child[0], os.waitstatus_to_exitcode(child[1])))
+        return sorted(ended, key=lambda child: child[1] != -signal.SIGKILL)
+
+    def sweep(self, owner: int, sessions: Collection[int], strays: bool) -> None:
+        """Kill what the leaders of `sessions` have started. It blocks until all of that is gone."""
+        mark = self.mark(owner)[OWNER_VARIABLE]
+
+        def find() -> set[int]:
+            is_stray = self._is_stray if strays else lambda pid, parent: False
+            return self._lineage.find(mark, sessions, is_stray) - set(sessions)
+
+        self._lineage.kill_all(find)
+
+    def warm_up(self) -> None:
+        """Learn which processes are older than we are, so that the first sweep is quick."""
+        self._lineage.find(self._run_mark + "none", ())
+
+    def _is_stray(self, pid: int, parent: int) -> bool:
+        with self._spawning:
+            return parent == os.getpid() and pid not in self._on_exit
+
+    def kill_everything(self, timeout_s: float) -> None:
+        sessions = set(self._on_exit) - {self._guardian}
+        for pid in sessions:
+            signal_group(pid, signal.SIGKILL)
+        lineage = self._lineage
+        lineage.kill_all(lambda: lineage.find(self._run_mark, sessions, self._is_stray), timeout_s)
+
+    def close(self, timeout_s: float) -> None:
+        self.kill_everything(timeout_s)
+        if self._guardian is not None:
+            signal_group(self._guardian, signal.SIGKILL)
+            with suppress(ChildProcessError):
+                os.waitpid(self._guardian, 0)
+        self.reap()
+
+    def _start_guardian(self) -> None:
+        reading, writing = os.pipe()
+        os.set_blocking(writing, False)
+        if self._to_guardian is not None:
+            self._to_guardian.close()
+        self._to_guardian, self._guardian = None, None
+        command = python_command("ftsup.supervisor.shell.guardian")
+        command += [self._run_mark, repr(self._born), self._socket_folder]
+        try:
+            others = list(self._on_exit)
+            pid = self.spawn(
+                command, dict(os.environ), self._log, self._guardian_ended, stdin=reading
+            )
+        finally:
+            os.close(reading)
+        self._guardian, self._to_guardian = pid, os.fdopen(writing, "wb", buffering=0)
+        for other in others:
+            self._tell_guardian(other)
+
+    def _guardian_ended(self, code: int) -> None:
+        self._guardian = None
+        # One that fails by itself would do so again.
+        if code < 0:
+            self._start_guardian()
+
+    def _tell_guardian(self, signed_pid: int) -> None:
+        if self._to_guardian is not None:
+            with suppress(OSError):
+                self._to_guardian.write(b"%d\n" % signed_pid)
+
+
+def _open_log(path: Path) -> IO[bytes]:
+    """On a full disk a process must still start, with nowhere to write."""
+    try:
+        return path.open("ab")
+    except OSError:
+        return open(os.devnull, "wb")
+
+
+def last_output(path: Path, limit: int = 2000) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - limit, 0))
+            return file.read().decode(errors="replace").strip()
+    except OSError:
+        return ""

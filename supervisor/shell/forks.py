@@ -1,0 +1,189 @@
+"""The supervisor's side of a fork server."""
+
+import itertools
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftsup.protocol import launch as protocol
+from ftsup.protocol.launch import LAUNCH_VARIABLE, ForkServerRole, Launch, encode_launch
+from ftsup.supervisor.shell.children import Children, OnExit, last_output, python_command
+from ftsup.supervisor.shell.lineage import is_stopped, signal_group
+from ftsup.supervisor.shell.loop import Loop
+
+ENTRY = "ftsup.trainer.processes.entry"
+_CHANNEL_TIMEOUT_S = 2.0
+_STOPPED_LIMIT_S = 3.0
+_TRIES = 2
+
+
+@dataclass
+class Request:
+    """A process to start, cold or forked."""
+
+    launch: Launch
+    environment: dict[str, str]
+    """On top of the job's."""
+    log: Path
+    on_start: Callable[[int], object]
+    on_exit: OnExit
+    on_failure: Callable[[str], object]
+    listener: socket.socket | None = None
+    tries: int = 0
+
+
+@dataclass
+class Launcher:
+    """Starts processes cold, in the job's environment."""
+
+    children: Children
+    environment: dict[str, str]
+    cwd: str | None
+    memory_fd: int
+
+    def start(self, request: Request) -> None:
+        fds = [self.memory_fd]
+        if request.listener is not None:
+            request.launch.fd = request.listener.fileno()
+            fds.append(request.launch.fd)
+        told = {LAUNCH_VARIABLE: encode_launch(request.launch)}
+        environment = self.environment | request.environment | told
+        try:
+            pid = self.children.spawn(
+                python_command(ENTRY), environment, request.log, request.on_exit, fds, cwd=self.cwd
+            )
+        except OSError as error:
+            request.on_failure(f"a process could not be started: {error}")
+        else:
+            request.on_start(pid)
+        finally:
+            if request.listener is not None:
+                request.listener.close()
+
+
+class ForkServer:
+    """Started when first needed, and again after it has died."""
+
+    def __init__(self, role: ForkServerRole, launcher: Launcher, loop: Loop, log: Path) -> None:
+        self._role, self._launcher, self._loop, self._log = role, launcher, loop, log
+        self._children = launcher.children
+        role.adopted = self._children.adopts_orphans
+        self.on_ready: Callable[[str | None], object] = lambda problem: None
+        self.problem: str | None = None
+        """Why ranks must not be forked from it."""
+        self._pid: int | None = None
+        self._channel: socket.socket | None = None
+        self._ready = self._ever_ready = False
+        self._tickets = itertools.count()
+        self._waiting: list[Request] = []
+        self._sent: dict[int, Request] = {}
+        self._own_children: set[int] = set()
+        self._stopped_since: float | None = None
+
+    def start(self, request: Request) -> None:
+        self._waiting.append(request)
+        self.ensure_running()
+        self._send_waiting()
+
+    def ensure_running(self) -> None:
+        if self._channel is not None:
+            return
+        self._channel, theirs = socket.socketpair()
+        self._channel.settimeout(_CHANNEL_TIMEOUT_S)
+        self._loop.watch(self._channel.fileno(), self.drain)
+        launch, mark = Launch(self._role, os.getpid()), self._children.mark("server")
+        self._launcher.start(
+            Request(launch, mark, self._log, self._started, self._exited, self._gone, theirs)
+        )
+
+    def drain(self) -> None:
+        try:
+            while self._channel is not None and select.select([self._channel], [], [], 0)[0]:
+                self._take(protocol.receive_frame(self._channel)[0])
+        except (EOFError, OSError):
+            self._kill()
+
+    def tick(self) -> None:
+        """A stopped server would keep its requests waiting for good."""
+        if self._pid is None or not (self._waiting or self._sent) or not is_stopped(self._pid):
+            self._stopped_since = None
+        elif self._stopped_since is None:
+            self._stopped_since = time.monotonic()
+        elif time.monotonic() - self._stopped_since > _STOPPED_LIMIT_S:
+            self._kill()
+
+    def _take(self, message: protocol.ServerMessage) -> None:
+        match message:
+            case protocol.ServerReady():
+                self._ready, self._ever_ready, self.problem = True, True, message.problem
+                self.on_ready(message.problem)
+                self._send_waiting()
+            case protocol.Forked():
+                request = self._sent.pop(message.ticket)
+                if request.listener is not None:
+                    request.listener.close()
+                if not self._role.adopted:
+                    self._own_children.add(message.pid)
+                self._children.adopt(message.pid, request.on_exit)
+                request.on_start(message.pid)
+            case protocol.ChildExited():
+                self._own_children.discard(message.pid)
+                self._children.note_exit(message.pid, message.code)
+
+    def _send_waiting(self) -> None:
+        while self._ready and self._waiting and self._channel is not None:
+            request, ticket = self._waiting.pop(0), next(self._tickets)
+            if self.problem and isinstance(request.launch.role, protocol.RankRole):
+                self._launcher.start(request)
+                continue
+            self._sent[ticket] = request
+            fork = protocol.Fork(ticket, request.launch, str(request.log), request.environment)
+            fd = request.listener.fileno() if request.listener else None
+            try:
+                protocol.send_frame(self._channel, fork, fd)
+            except OSError:
+                self._kill()
+
+    def _started(self, pid: int) -> None:
+        self._pid = pid
+
+    def _kill(self) -> None:
+        self._ready = False
+        if self._channel is not None:
+            self._loop.unwatch(self._channel.fileno())
+        if self._pid is not None:
+            signal_group(self._pid, signal.SIGKILL)
+
+    def _exited(self, code: int) -> None:
+        self._pid = None
+        self.drain()
+        said = last_output(self._log).rpartition("\n")[2] if code > 0 else f"signal {-code}"
+        self._gone(f"the fork server ended ({said}); see logs/{self._log.name}")
+
+    def _gone(self, problem: str) -> None:
+        self._kill()
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
+        # Nobody is left to report how these end.
+        for pid in self._own_children:
+            signal_group(pid, signal.SIGKILL)
+            self._children.note_exit(pid, -signal.SIGKILL)
+        self._own_children.clear()
+        unserved, self._waiting, self._sent = [*self._sent.values(), *self._waiting], [], {}
+        for request in unserved:
+            request.tries += 1
+            if request.tries < _TRIES:
+                self.start(request)
+                continue
+            if request.listener is not None:
+                request.listener.close()
+            request.on_failure(problem)
+        if not unserved and not self._ever_ready:
+            self.problem = problem
+            self.on_ready(problem)

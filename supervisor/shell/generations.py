@@ -1,0 +1,256 @@
+"""The processes of each generation: its ranks and its rendezvous store."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from ftsup.protocol.launch import ForkServerRole, Launch, RankRole, StoreRole
+from ftsup.protocol.messages import TorchImported
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.host.gpus import Gpu
+from ftsup.supervisor.host.memory import out_of_memory_kills
+from ftsup.supervisor.shell import environment as env
+from ftsup.supervisor.shell.children import last_output
+from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.forks import ForkServer, Launcher, Request
+from ftsup.supervisor.shell.lineage import signal_group
+from ftsup.supervisor.shell.probe import Prober, read_stacks
+from ftsup.supervisor.shell.sockets import Sockets
+
+BUILTIN_TRAINER = "ftsup.trainer.gpt2"
+_HELPER_MODULES = ["ftsup.trainer.processes.store", "ftsup.trainer.processes.writer"]
+_RANK_MODULES = ["ftsup.trainer.processes.rank", "numpy.random"]
+_BUILTIN_MODULES = ["torch._dynamo", "ftsup.trainer.runtime.job", f"{BUILTIN_TRAINER}.train"]
+# Tearing the store down takes a core for a moment, which the recovery has better use for.
+_STORE_LINGERS_S = 1.0
+# For so long after a rank's end its pid cannot plausibly belong to a stranger.
+_PID_STILL_OURS_S = 5.0
+
+
+@dataclass
+class Processes:
+    size: int
+    prober: Prober
+    pids: dict[int, int] = field(default_factory=dict)
+    """Of the ranks that are running."""
+    agents: dict[int, int] = field(default_factory=dict)
+    """The Python process within each rank, which a wrapper script may have started."""
+    started: dict[int, int] = field(default_factory=dict)
+    ended_at: dict[int, float] = field(default_factory=dict)
+    store: int | None = None
+    killed: bool = False
+    swept: bool = False
+
+
+class Generations:
+    def __init__(self, context: Context, sockets: Sockets, gpus: list[Gpu]) -> None:
+        self._context, self._sockets, self._gpus = context, sockets, gpus
+        config = self._config = context.config
+        cwd = None if config.builtin else config.cwd
+        job_environment = env.job_environment(config)
+        self._cold = Launcher(context.children, job_environment, cwd, context.memory.handle.fd)
+        self._all: dict[int, Processes] = {}
+        self._kills_seen = out_of_memory_kills()
+        modules = _HELPER_MODULES + (_RANK_MODULES + _BUILTIN_MODULES if config.builtin else [])
+        role = ForkServerRole(modules, test_cuda=config.builtin and config.device == "cuda")
+        self.helpers = self._server(role)
+        self._rank_server: ForkServer | None = None
+        if config.builtin:
+            self._use_for_ranks(self.helpers)
+        self.helpers.ensure_running()
+
+    def _server(self, role: ForkServerRole) -> ForkServer:
+        context = self._context
+        return ForkServer(role, self._cold, context.loop, context.run.logs / "fork-server.log")
+
+    def _use_for_ranks(self, server: ForkServer) -> None:
+        self._rank_server = server
+        server.on_ready = lambda problem: self._context.feed(inputs.ForksPrepared(problem))
+
+    @property
+    def servers(self) -> set[ForkServer]:
+        return {self.helpers, self._rank_server or self.helpers}
+
+    def prepare_forks(self, imported: TorchImported) -> None:
+        modules = _RANK_MODULES + imported.modules
+        role = ForkServerRole(modules, imported.environment, imported.later_environment)
+        role.test_cuda = self._config.device == "cuda"
+        server = self._server(role)
+        self._use_for_ranks(server)
+        server.ensure_running()
+
+    def pid(self, generation: int, rank: int) -> int | None:
+        processes = self._all.get(generation)
+        return None if processes is None else processes.agents.get(rank, processes.pids.get(rank))
+
+    def note_agent(self, generation: int, rank: int, pid: int) -> None:
+        processes = self._all[generation]
+        with suppress(OSError, OverflowError):
+            # Only ever signal a process that we started, whatever a message claims.
+            if pid and os.getsid(pid) == processes.pids.get(rank):
+                processes.agents[rank] = pid
+
+    def spawn(self, order: do.Spawn) -> None:
+        context, number = self._context, order.generation
+        self._all[number] = Processes(len(order.devices), Prober(number))
+        self._sockets.open_generation(number)
+        with suppress(OSError):
+            context.run.generation_logs(number).mkdir(parents=True, exist_ok=True)
+        port = self._start_store(number)
+        shared = env.generation_environment(
+            self._config, context.run.name, len(order.devices), port, order.restart_count
+        )
+        shared |= env.device_environment(self._gpus, order.devices) | context.children.mark(number)
+        server = self._rank_server
+        starter = server if server is not None and server.problem is None else self._cold
+        for rank in range(len(order.devices)):
+            request = Request(
+                Launch(self._role(order, rank), os.getpid()),
+                shared | env.rank_environment(rank),
+                context.run.rank_log(number, rank),
+                partial(self._rank_started, number, rank),
+                partial(self._rank_exited, number, rank),
+                partial(self._rank_not_started, number, rank),
+            )
+            starter.start(request)
+
+    def _role(self, order: do.Spawn, rank: int) -> RankRole:
+        context, config = self._context, self._config
+        return RankRole(
+            endpoint=self._sockets.rank_endpoint,
+            host=context.host,
+            run_dir=str(context.run.path),
+            generation=order.generation,
+            rank=rank,
+            world_size=len(order.devices),
+            device=config.device,
+            device_index=rank,
+            memory=context.memory.handle,
+            clock_offset=context.loop.clock_offset,
+            script=config.script or BUILTIN_TRAINER,
+            args=[str(context.run.config)] if config.builtin else list(config.args),
+            module=config.module or config.builtin,
+            no_python=config.no_python,
+            user_path=not config.builtin,
+            parked=order.parked,
+            resuming=order.resuming,
+            snapshots_on=order.snapshots_on,
+            snapshot_every=config.snapshot_every,
+            ckpt_every_steps=config.ckpt_every_steps,
+        )
+
+    def _start_store(self, number: int) -> int:
+        """Bound here, so ranks can connect at once, and on a port that nobody else can take."""
+        context, processes = self._context, self._all[number]
+        listener = socket.create_server((env.LOOPBACK, 0), backlog=4096)
+        port: int = listener.getsockname()[1]
+
+        def started(pid: int) -> None:
+            processes.store = pid
+            if processes.killed:
+                signal_group(pid, signal.SIGKILL)
+
+        def broken(problem: str) -> None:
+            processes.store = None
+            if not processes.killed:
+                context.feed(inputs.GenerationBroken(number, problem))
+
+        launch, mark = Launch(StoreRole(port), os.getpid()), context.children.mark("store")
+        log = context.run.logs / "fork-server.log"
+
+        def exited(code: int) -> None:
+            broken("the rendezvous store has ended")
+
+        self.helpers.start(Request(launch, mark, log, started, exited, broken, listener))
+        return port
+
+    def _rank_started(self, number: int, rank: int, pid: int) -> None:
+        processes = self._all[number]
+        processes.pids[rank] = processes.started[rank] = pid
+        if processes.killed:
+            signal_group(pid, signal.SIGKILL)
+        elif len(processes.started) == processes.size:
+            pids = [processes.started[each] for each in range(processes.size)]
+            self._context.feed(inputs.Spawned(number, pids))
+
+    def _rank_not_started(self, number: int, rank: int, problem: str) -> None:
+        self._all[number].ended_at[rank] = time.monotonic()
+        self._context.feed(inputs.GenerationBroken(number, problem))
+        self._check_gone(number)
+
+    def _rank_exited(self, number: int, rank: int, code: int) -> None:
+        processes = self._all[number]
+        del processes.pids[rank]
+        processes.agents.pop(rank, None)
+        processes.ended_at[rank] = time.monotonic()
+        exited = inputs.RankExited(number, rank, code)
+        if code != 0 and not processes.killed:
+            for_memory = code == -signal.SIGKILL and out_of_memory_kills() > self._kills_seen
+            output = last_output(self._context.run.rank_log(number, rank))
+            exited = inputs.RankExited(number, rank, code, for_memory, output)
+        self._context.feed(exited)
+        self._check_gone(number)
+
+    def forget_old_memory_kills(self) -> None:
+        """Called now and then, so that only a recent kill can explain a rank's death."""
+        kills = out_of_memory_kills()
+        self._context.loop.later(10.0, lambda: setattr(self, "_kills_seen", kills))
+
+    def signal(self, order: do.Signal) -> None:
+        for pid in self._all[order.generation].pids.values():
+            signal_group(pid, order.number)
+
+    def kill(self, number: int, is_live: bool) -> None:
+        context, processes = self._context, self._all[number]
+        processes.killed = True
+        for pid in processes.pids.values():
+            signal_group(pid, signal.SIGKILL)
+        recent = time.monotonic() - _PID_STILL_OURS_S
+        sessions = {
+            pid
+            for rank, pid in processes.started.items()
+            if processes.ended_at.get(rank, recent) >= recent
+        }
+
+        def sweep() -> None:
+            context.children.sweep(number, sessions, strays=is_live)
+            context.loop.post(swept)
+
+        def swept() -> None:
+            processes.swept = True
+            self._check_gone(number)
+
+        def kill_store() -> None:
+            if processes.store is not None:
+                signal_group(processes.store, signal.SIGKILL)
+
+        context.loop.in_thread(sweep)
+        context.loop.later(_STORE_LINGERS_S, kill_store)
+
+    def _check_gone(self, number: int) -> None:
+        processes = self._all.get(number)
+        if processes is not None and processes.swept and len(processes.ended_at) == processes.size:
+            del self._all[number]
+            self._sockets.close_generation(number)
+            self._context.feed(inputs.GenerationGone(number))
+
+    def probe(self, number: int) -> None:
+        if processes := self._all.get(number):
+            pids = processes.pids | processes.agents
+            self._context.feed(processes.prober.probe(pids, processes.store))
+
+    def read_stacks(self, order: do.ReadStacks) -> None:
+        context, number = self._context, order.generation
+        processes = self._all[number]
+        files = {rank: context.run.rank_stack(number, rank) for rank in range(processes.size)}
+        pids = {
+            rank: processes.agents[rank] for rank in order.by_signal if rank in processes.agents
+        }
+        context.loop.in_thread(
+            lambda: context.post(inputs.StacksRead(number, read_stacks(files, pids)))
+        )

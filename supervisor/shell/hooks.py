@@ -1,0 +1,70 @@
+"""Runs the user's commands on an incident, a commit and the end. They can harm nothing."""
+
+import os
+import signal
+import tempfile
+import time
+
+import msgspec
+
+from ftsup.protocol import events as ev
+from ftsup.protocol.launch import OWNER_VARIABLE
+from ftsup.protocol.manifest import checkpoint_name
+from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.lineage import signal_group
+
+_HOOKS = {ev.IncidentOpened: "incident", ev.CheckpointCommitted: "commit", ev.RunEnded: "end"}
+_MOST_AT_ONCE = 16
+
+
+class Hooks:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._timeout_s = context.config.timeouts.seconds("hook")
+        self._deadlines: dict[int, float] = {}
+
+    @property
+    def running(self) -> bool:
+        return bool(self._deadlines)
+
+    def on_event(self, event: ev.Event) -> None:
+        name = _HOOKS.get(type(event))
+        if name is not None and (command := getattr(self._context.config.hooks, name)):
+            # After the instructions at hand, so that a recovery is under way first.
+            self._context.loop.post(lambda: self._run(name, command, event))
+
+    def _run(self, name: str, command: str, event: ev.Event) -> None:
+        context = self._context
+        if len(self._deadlines) >= _MOST_AT_ONCE and name != "end":
+            context.warn(f"the {name} hook was skipped: {_MOST_AT_ONCE} hooks are still running")
+            return
+        # A mark of its own: what a hook leaves running is its business, and no rank's stray.
+        environment = os.environ | {OWNER_VARIABLE: "hook", "FTSUP_RUN_DIR": str(context.run.path)}
+        if isinstance(event, ev.CheckpointCommitted):
+            folder = context.run.checkpoints / checkpoint_name(event.step)
+            environment["FTSUP_CHECKPOINT"] = str(folder)
+
+        def exited(code: int) -> None:
+            self._deadlines.pop(pid, None)
+            if code != 0:
+                how = f"exited with code {code}" if code > 0 else "was killed"
+                context.warn(f"the {name} hook {how}; see logs/hooks.log")
+
+        try:
+            # A file, since a hook that does not read its input would block a pipe.
+            with tempfile.TemporaryFile() as stdin:
+                stdin.write(msgspec.json.encode(event) + b"\n")
+                stdin.seek(0)
+                log, cwd = context.run.logs / "hooks.log", context.config.cwd
+                shell = ["/bin/sh", "-c", command]
+                pid = context.children.spawn(shell, environment, log, exited, stdin=stdin, cwd=cwd)
+        except (OSError, ValueError) as error:
+            context.warn(f"the {name} hook could not be started: {error}")
+        else:
+            self._deadlines[pid] = time.monotonic() + self._timeout_s
+
+    def tick(self) -> None:
+        for pid, deadline in list(self._deadlines.items()):
+            if time.monotonic() > deadline:
+                del self._deadlines[pid]
+                signal_group(pid, signal.SIGKILL)

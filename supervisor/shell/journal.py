@@ -1,0 +1,74 @@
+"""Appends to `events.jsonl`, and keeps the fold of all that it holds."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from ftsup.protocol import events as ev
+from ftsup.protocol.fold import RunState
+from ftsup.protocol.text import clip
+
+# Past this, a log that cannot be written keeps only what is not a step.
+_BACKLOG_BYTES = 32 << 20
+_encode = msgspec.json.Encoder().encode
+
+
+class Journal:
+    def __init__(self, path: Path, history: RunState) -> None:
+        self.state = history
+        self.listeners: list[Callable[[ev.Event], object]] = []
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        size = os.fstat(self._fd).st_size
+        # A killed supervisor may have left half a line, which must not spoil the next one.
+        torn = size > 0 and os.pread(self._fd, 1, size - 1) != b"\n"
+        self._backlog = bytearray(b"\n" if torn else b"")
+        self._failing = False
+
+    def write(self, event: ev.Event) -> None:
+        started = isinstance(event, ev.SupervisorStarted)
+        if self.state.ended is not None and not started:
+            return
+        event.t = max(event.t, self.state.timeline.end)
+        if isinstance(event, ev.Notice):
+            event.text = clip(event.text, 2000)
+        elif isinstance(event, ev.RunEnded):
+            event.reason = clip(event.reason, 4000)
+        if len(self._backlog) < _BACKLOG_BYTES or not isinstance(event, ev.Step):
+            self._backlog += _encode(event) + b"\n"
+        self.state.apply(event)
+        if not self._failing:
+            self.flush()
+        for listener in self.listeners:
+            listener(event)
+
+    def flush(self) -> None:
+        """A full disk loses nothing: lines wait in memory until they can be written."""
+        try:
+            while self._backlog:
+                del self._backlog[: os.write(self._fd, self._backlog)]
+        except OSError as error:
+            if not self._failing:
+                self._failing = True
+                text = f"the event log cannot be written, and waits in memory: {error.strerror}"
+                self.write(ev.Notice(self.state.timeline.end, text, "warning"))
+                _tell_stderr(text)
+        else:
+            self._failing = False
+
+    def close(self) -> None:
+        self.flush()
+        try:
+            os.fsync(self._fd)
+        except OSError as error:
+            _tell_stderr(f"the event log could not be synced: {error.strerror}")
+        os.close(self._fd)
+
+
+def _tell_stderr(text: str) -> None:
+    try:
+        print(f"ftsup: {text}", file=sys.stderr, flush=True)
+    except OSError:
+        return

@@ -1,0 +1,89 @@
+"""The supervisor's one loop: its clock, the descriptors it waits on, and work done beside it."""
+
+import queue
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import zmq
+
+Callback = Callable[[], object]
+
+
+class Loop:
+    def __init__(self, not_before: float) -> None:
+        """`not_before` is the log's last time, in case the clock has been set back since."""
+        self.clock_offset = max(time.time(), not_before) - time.monotonic()
+        self._poller = zmq.Poller()
+        self._readers: dict[Any, Callback] = {}
+        self._posted: deque[Callback] = deque()
+        self._timers: list[tuple[float, Callback]] = []
+        self._woken, self.waker = socket.socketpair()
+        self._woken.setblocking(False)
+        self.waker.setblocking(False)
+        self.watch(self._woken.fileno(), lambda: self._woken.recv(65536))
+
+    def now(self) -> float:
+        return round(time.monotonic() + self.clock_offset, 6)
+
+    def watch(self, source: "zmq.Socket[bytes] | int", on_readable: Callback) -> None:
+        self._readers[source] = on_readable
+        self._poller.register(source, zmq.POLLIN)
+
+    def unwatch(self, source: int) -> None:
+        if self._readers.pop(source, None):
+            self._poller.unregister(source)
+
+    def post(self, callback: Callback) -> None:
+        """Run it on the loop. Safe from any thread, and from a signal handler."""
+        self._posted.append(callback)
+        with suppress(OSError):
+            self.waker.send(b"\0")
+
+    def later(self, delay_s: float, callback: Callback) -> None:
+        """To the nearest tick."""
+        self._timers.append((time.monotonic() + delay_s, callback))
+
+    def turn(self, timeout_s: float) -> None:
+        for source, _ in self._poller.poll(
+            0 if self._posted else max(int(timeout_s * 1000) + 1, 0)
+        ):
+            if reader := self._readers.get(source):
+                reader()
+        for _ in range(len(self._posted)):
+            self._posted.popleft()()
+        if self._timers:
+            now = time.monotonic()
+            due = [callback for at, callback in self._timers if at <= now]
+            self._timers = [timer for timer in self._timers if timer[0] > now]
+            for callback in due:
+                callback()
+
+    def in_thread(self, work: Callback) -> None:
+        """Daemon threads, since a call into a stuck driver or disk must not keep us alive."""
+        threading.Thread(target=self._guarded, args=[work], daemon=True).start()
+
+    def worker(self) -> Callable[[Callback], None]:
+        """A thread that does what it is given in order."""
+        jobs: queue.SimpleQueue[Callback] = queue.SimpleQueue()
+
+        def serve() -> None:
+            while True:
+                self._guarded(jobs.get())
+
+        self.in_thread(serve)
+        return jobs.put
+
+    def _guarded(self, work: Callback) -> None:
+        try:
+            work()
+        except Exception as error:
+            # Work handles the errors that it expects. Any other is a bug, and must not be lost.
+            def reraise(error: Exception = error) -> None:
+                raise error
+
+            self.post(reraise)

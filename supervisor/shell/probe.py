@@ -1,0 +1,73 @@
+"""Looks at ranks from outside: whether they are stopped or starved, and where they are stuck."""
+
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from ftsup.protocol.launch import STACK_SIGNAL
+from ftsup.supervisor.core.inputs import Probed
+from ftsup.supervisor.shell.children import last_output
+from ftsup.supervisor.shell.lineage import is_stopped, send_signal
+
+_STACK_WAIT_S = 0.5
+_STACK_BYTES = 32_000
+# Probes further apart than this belong to different silences.
+_SAME_SILENCE_S = 0.5
+
+
+class Prober:
+    """For one generation."""
+
+    def __init__(self, generation: int) -> None:
+        self._generation = generation
+        self._probed_at = 0.0
+        self._queued_s: dict[int, float] = {}
+
+    def probe(self, pids: dict[int, int], store: int | None) -> Probed:
+        now = time.monotonic()
+        elapsed_s, self._probed_at = now - self._probed_at, now
+        stopped, starved_s = set(), 0.0
+        for rank, pid in pids.items():
+            with suppress(psutil.Error):
+                status = psutil.Process(pid).status()
+                queued_s = _queued_s(pid)
+                waited_s = queued_s - self._queued_s.get(rank, queued_s)
+                self._queued_s[rank] = queued_s
+                if status == psutil.STATUS_STOPPED:
+                    stopped.add(rank)
+                elif status == psutil.STATUS_DISK_SLEEP:
+                    waited_s = elapsed_s
+                if elapsed_s < _SAME_SILENCE_S:
+                    starved_s = max(starved_s, waited_s)
+        suspended = len(stopped) == len(pids) and store is not None and is_stopped(store)
+        return Probed(self._generation, frozenset(stopped), starved_s, suspended)
+
+
+def _queued_s(pid: int) -> float:
+    """How long the main thread has been ready to run with no core to run on."""
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        return 0.0
+
+
+def read_stacks(files: dict[int, Path], by_signal: dict[int, int]) -> dict[int, str]:
+    """`by_signal` has the pids of ranks that must first dump theirs, which needs no GIL."""
+    for rank, pid in by_signal.items():
+        with suppress(OSError):
+            files[rank].write_bytes(b"")
+        send_signal(pid, STACK_SIGNAL)
+        # A stopped rank handles the signal first thing when it wakes.
+        send_signal(pid, signal.SIGCONT)
+    deadline = time.monotonic() + _STACK_WAIT_S
+    stacks: dict[int, str] = {}
+    while time.monotonic() < deadline:
+        before = stacks
+        stacks = {rank: last_output(files[rank], _STACK_BYTES) for rank in by_signal}
+        if all(stacks.values()) and stacks == before:
+            break
+        time.sleep(0.005)
+    return {rank: last_output(path, _STACK_BYTES) for rank, path in files.items()}

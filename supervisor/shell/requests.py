@@ -1,0 +1,102 @@
+"""Answers the command line and the dashboard."""
+
+import itertools
+
+from ftsup.protocol import control
+from ftsup.protocol.errors import UsageError
+from ftsup.protocol.summary import summarize
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core.generation import RankView
+from ftsup.supervisor.core.instructions import AnswerSave
+from ftsup.supervisor.core.machine import Machine
+from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.injector import Injector
+from ftsup.supervisor.shell.sockets import Sockets
+
+_HELD_UP_S = 0.4
+
+
+class Requests:
+    def __init__(
+        self, context: Context, sockets: Sockets, machine: Machine, injector: Injector
+    ) -> None:
+        self._context, self._sockets = context, sockets
+        self._machine, self._injector = machine, injector
+        self._tickets = itertools.count()
+        self._savers: dict[int, bytes] = {}
+
+    def serve(self) -> None:
+        for address, request in self._sockets.requests():
+            if reply := self._answer(address, request):
+                self._sockets.reply(address, reply)
+
+    def answer_save(self, answer: AnswerSave) -> None:
+        reply: control.Reply = control.Refused(answer.problem or "nothing was saved")
+        if answer.step is not None:
+            reply = control.Saved(answer.step)
+        self._sockets.reply(self._savers.pop(answer.ticket), reply)
+
+    def _answer(self, address: bytes, request: control.AnyRequest) -> control.Reply | None:
+        context, machine = self._context, self._machine
+        match request:
+            case control.GetStatus():
+                return self._status(request.with_summary)
+            case control.Stop():
+                context.feed(inputs.StopRequested("`ftsup stop`", now=request.now))
+            case _ if context.journal.state.ended is not None:
+                return control.Refused("the run has ended")
+            case control.Save():
+                ticket = next(self._tickets)
+                self._savers[ticket] = address
+                context.feed(inputs.SaveRequested(ticket))
+                return None
+            case control.Inject():
+                tracked = machine.protection in ("memory", "disk")
+                try:
+                    self._injector.inject(request.kind, request.rank, machine.live, tracked)
+                except UsageError as error:
+                    return control.Refused(str(error), wrong_usage=True)
+        return control.Accepted()
+
+    def _status(self, with_summary: bool) -> control.Status:
+        context, machine, live = self._context, self._machine, self._machine.live
+        now, state = context.loop.now(), context.journal.state
+        limit = live.limit if live else None
+        if with_summary:
+            state.advance(now)
+        return control.Status(
+            now=now,
+            generation=live.generation.number if live else None,
+            ranks=[self._rank_status(view) for view in live.generation.ranks] if live else [],
+            silent_s=machine.watch.silent_s if live else 0.0,
+            hang_limit_s=limit.seconds if limit and limit.kills else None,
+            dropped_messages=self._sockets.dropped,
+            summary=summarize(state, alive=True) if with_summary else None,
+        )
+
+    def _rank_status(self, view: RankView) -> control.RankStatus:
+        machine = self._machine
+        assert machine.live is not None
+        if view.exit_code is not None:
+            state = "exited"
+        elif view.stopped_at is not None:
+            state = "stopped"
+        elif not (machine.live.in_loop or machine.live.runs_without_steps):
+            state = "starting"
+        elif view.greeted and view.is_silent(machine.awake):
+            state = "silent"
+        else:
+            # In a healthy job every rank waits for a moment in every step.
+            held_up = machine.watch.silent_s > _HELD_UP_S
+            state = "waiting" if view.is_waiting and held_up else "running"
+        return control.RankStatus(
+            rank=view.rank,
+            host=self._context.host,
+            pid=view.pid,
+            state=state,
+            phase=view.phase,
+            step=machine.live.step if view.steps_done is None else view.steps_done,
+            heartbeat_age_s=None if view.heard_at is None else machine.awake - view.heard_at,
+            step_time_s=view.step_time_s,
+            memory_bytes=view.beat.memory_bytes if view.beat else None,
+        )

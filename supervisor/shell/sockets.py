@@ -1,0 +1,113 @@
+"""The ZeroMQ sockets for ranks and for commands, in a folder that only the owner can open."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import msgspec
+import zmq
+
+from ftsup.protocol import control
+from ftsup.protocol import messages as msg
+from ftsup.supervisor.core.inputs import FromRank
+
+T = TypeVar("T")
+
+# An ipc path ends at about 104 bytes, which is why the sockets are not in the run directory.
+_LONGEST_TEMP_FOLDER = 60
+_MESSAGES_PER_TURN = 5000
+_decode_envelope = msgspec.msgpack.Decoder(msg.Envelope).decode
+_decode_request = msgspec.msgpack.Decoder(control.AnyRequest).decode
+
+
+def decode_envelope(data: bytes) -> msg.Envelope | None:
+    """None for anything that is not a message of this version."""
+    envelope = _try(_decode_envelope, data)
+    return envelope if envelope and envelope.version == msg.MESSAGE_VERSION else None
+
+
+def _try(decode: Callable[[bytes], T], data: bytes) -> T | None:
+    try:
+        return decode(data) if len(data) <= msg.MAX_MESSAGE_BYTES else None
+    except (msgspec.DecodeError, ValueError, RecursionError, OverflowError):
+        return None
+
+
+class Sockets:
+    def __init__(self) -> None:
+        parent = tempfile.gettempdir()
+        short = len(os.fsencode(parent)) <= _LONGEST_TEMP_FOLDER and parent.isascii()
+        self.folder = tempfile.mkdtemp(prefix="ftsup-", dir=parent if short else "/tmp")
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context.max_sockets = 16
+        self.rank_endpoint = f"ipc://{self.folder}/ranks"
+        self.control_endpoint = f"ipc://{self.folder}/control"
+        self.ranks = self._bind(self.rank_endpoint)
+        self.control = self._bind(self.control_endpoint)
+        self.dropped = 0
+        self._addresses: dict[int, dict[int, bytes]] = {}
+
+    def _bind(self, endpoint: str) -> "zmq.Socket[bytes]":
+        socket = self._context.socket(zmq.ROUTER)
+        socket.linger = 200
+        socket.backlog = 4096
+        # Somewhat larger messages are read so that they can be counted; ZeroMQ cuts off the rest.
+        socket.maxmsgsize = 16 * msg.MAX_MESSAGE_BYTES
+        socket.bind(endpoint)
+        return socket
+
+    def open_generation(self, generation: int) -> None:
+        self._addresses[generation] = {}
+
+    def close_generation(self, generation: int) -> None:
+        self._addresses.pop(generation, None)
+
+    def from_ranks(self) -> Iterator[FromRank]:
+        for address, data in self._receive(self.ranks):
+            envelope = decode_envelope(data)
+            if envelope is None:
+                self.dropped += 1
+            elif (addresses := self._addresses.get(envelope.generation)) is not None:
+                if isinstance(envelope.message, msg.Hello):
+                    addresses[envelope.rank] = address
+                yield FromRank(envelope.generation, envelope.rank, envelope.message)
+
+    def to_ranks(self, generation: int, rank: int | None, command: msg.AnyCommand) -> None:
+        """A ROUTER drops what it cannot deliver, so this never blocks."""
+        data, addresses = msgspec.msgpack.encode(command), self._addresses.get(generation, {})
+        for each in addresses if rank is None else addresses.keys() & {rank}:
+            self.ranks.send_multipart([addresses[each], data])
+
+    def can_reach(self, generation: int, rank: int) -> bool:
+        return rank in self._addresses.get(generation, {})
+
+    def requests(self) -> Iterator[tuple[bytes, control.AnyRequest]]:
+        for address, data in self._receive(self.control):
+            request = _try(_decode_request, data)
+            if request is not None and request.version == control.CONTROL_VERSION:
+                yield address, request
+            else:
+                self.dropped += 1
+                self.reply(address, control.Refused("the supervisor does not know this request"))
+
+    def reply(self, address: bytes, reply: control.Reply) -> None:
+        self.control.send_multipart([address, msgspec.msgpack.encode(reply)])
+
+    def _receive(self, socket: "zmq.Socket[bytes]") -> Iterator[tuple[bytes, bytes]]:
+        for _ in range(_MESSAGES_PER_TURN):
+            try:
+                frames = socket.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            if len(frames) == 2:
+                yield frames[0], frames[1]
+            else:
+                self.dropped += 1
+
+    def close(self) -> None:
+        self.ranks.close(linger=0)
+        self.control.close()
+        self._context.term()
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,98 @@
+"""All that a supervisor is given at its start, once the command line has checked it."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ftsup.protocol.config import RunConfig, config_settings
+from ftsup.protocol.eventlog import fold_log
+from ftsup.protocol.events import LOG_FORMAT, SupervisorStarted
+from ftsup.protocol.fold import RunState
+from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.text import clip
+from ftsup.protocol.version import __version__
+from ftsup.supervisor.core.setup import Past
+from ftsup.supervisor.host.gpus import Gpu
+from ftsup.supervisor.store.catalog import newest_manifest, scan
+
+
+class Startup(msgspec.Struct):
+    run_dir: str
+    """Absolute."""
+    config: RunConfig
+    lock_fd: int
+    gpus: list[Gpu]
+    identity: dict[str, str]
+    code: dict[str, str]
+    notices: list[str]
+
+
+def spare_devices(startup: Startup) -> tuple[int, ...]:
+    """On CPU a device is only a slot, so there are spares only if they were asked for."""
+    config, first = startup.config, startup.config.nproc_per_node
+    if config.device == "cuda":
+        return tuple(range(first, len(startup.gpus)))[: config.spares]
+    return tuple(range(first, first + min(config.spares or 0, first)))
+
+
+def opening_event(startup: Startup, host: str, now: float) -> SupervisorStarted:
+    config, train = startup.config, startup.config.train
+    job = f"{train.model}, {train.strategy}" if train else os.path.basename(config.script or "")
+    # People pass logs around, and paths, arguments and commands can hold secrets.
+    settings = config_settings(config)
+    for name in ("script", "args", "cwd", "hooks", "prometheus"):
+        settings.pop(name, None)
+    for name in ("data", "val_data", "tokenizer", "init_from"):
+        settings.get("train", {}).pop(name, None)
+    return SupervisorStarted(
+        now,
+        format=LOG_FORMAT,
+        version=__version__,
+        name=RunDir(Path(startup.run_dir)).name,
+        host=host,
+        world_size=config.nproc_per_node,
+        device=config.device,
+        job=clip(job, 100),
+        device_name=startup.gpus[0].name if startup.gpus else None,
+        total_steps=train.steps if train else None,
+        max_retries=config.max_retries,
+        max_restarts=config.max_restarts,
+        settings=settings,
+    )
+
+
+def read_history(run: RunDir) -> RunState:
+    has_log = run.events.is_file() and run.events.stat().st_size > 0
+    return fold_log(run.events, keep_metrics=False) if has_log else RunState(keep_metrics=False)
+
+
+def past_of(run: RunDir, history: RunState) -> Past:
+    manifest = newest_manifest(run)
+    kinds = [each.opened.kind for each in history.incidents if each.opened.action != "warn"]
+    was_lost = history.started is not None and history.ended is None
+    return Past(
+        next_generation=_next_generation(run, history),
+        step=history.step,
+        reports_steps=history.reports_steps,
+        has_checkpoints=bool(scan(run) or history.checkpoints),
+        skipped_steps=tuple(
+            sorted({*history.skipped_steps, *(manifest.skipped_steps if manifest else ())})
+        ),
+        last_rollback=history.last_rollback,
+        running_s=history.wall_s - history.time_s()["downtime"],
+        host_losses=kinds.count("lost_host") + was_lost,
+        other_faults=len(kinds) - kinds.count("lost_host"),
+        lost_at=history.timeline.end if was_lost else None,
+    )
+
+
+def _next_generation(run: RunDir, history: RunState) -> int:
+    """Standbys have numbers too, and leave their logs."""
+    numbers = [history.generation.generation] if history.generation else []
+    with suppress(FileNotFoundError):
+        matches = (re.fullmatch(r"gen-(\d{1,9})", name) for name in os.listdir(run.logs))
+        numbers += [int(match[1]) for match in matches if match]
+    return max(numbers, default=-1) + 1

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: finding, verifying, committing and pruning them."""

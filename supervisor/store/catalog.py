@@ -1,0 +1,88 @@
+"""Finds checkpoints by scanning, and verifies them against their manifests. It changes nothing."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from ftsup.protocol.errors import FtsupError, UsageError
+from ftsup.protocol.manifest import (
+    DamagedCheckpoint,
+    FileRecord,
+    Manifest,
+    checkpoint_step,
+    read_manifest,
+)
+from ftsup.protocol.rundir import RunDir
+
+_BLOCK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: Path
+
+
+def scan(run: RunDir) -> list[Checkpoint]:
+    """Oldest first."""
+    try:
+        names = os.listdir(run.checkpoints)
+    except FileNotFoundError:
+        return []
+    steps = {name: checkpoint_step(name) for name in names}
+    found = [Checkpoint(s, run.checkpoints / name) for name, s in steps.items() if s is not None]
+    return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def check_files(folder: Path, files: dict[str, FileRecord]) -> None:
+    """Read every byte back. Raises DamagedCheckpoint."""
+    buffer = memoryview(bytearray(_BLOCK_BYTES))
+    for name, record in files.items():
+        path = folder / name
+        if path.is_symlink() or not path.is_file():
+            raise DamagedCheckpoint(f"{name} is missing, or not a plain file")
+        if (size := path.stat().st_size) != record.bytes:
+            raise DamagedCheckpoint(f"{name} has {size:,} bytes instead of {record.bytes:,}")
+        digest = xxhash.xxh3_128()
+        with path.open("rb", buffering=0) as file:
+            while length := file.readinto(buffer):
+                digest.update(buffer[:length])
+        if digest.hexdigest() != record.xxh3_128:
+            raise DamagedCheckpoint(f"{name} does not match its checksum")
+
+
+def verify(checkpoint: Checkpoint) -> Manifest:
+    """Raises DamagedCheckpoint with the reason, or NewerCheckpoint."""
+    try:
+        manifest = read_manifest(checkpoint.path)
+        if manifest.step != checkpoint.step:
+            raise DamagedCheckpoint(f"its manifest is that of step {manifest.step}")
+        check_files(checkpoint.path, manifest.files)
+    except OSError as error:
+        raise DamagedCheckpoint(f"it cannot be read: {error.strerror}") from None
+    return manifest
+
+
+def newest_manifest(run: RunDir) -> Manifest | None:
+    """Of the newest checkpoint that has a readable one. The data is not read."""
+    for checkpoint in reversed(scan(run)):
+        try:
+            return read_manifest(checkpoint.path)
+        except (DamagedCheckpoint, OSError):
+            continue
+    return None
+
+
+def newest_verified(run: RunDir) -> Path:
+    checkpoints = scan(run)
+    if not checkpoints:
+        raise UsageError(f"run {run.name} has no checkpoint yet; `ftsup save` writes one")
+    for checkpoint in reversed(checkpoints):
+        try:
+            verify(checkpoint)
+        except DamagedCheckpoint:
+            continue
+        return checkpoint.path
+    raise FtsupError(f"no checkpoint of {run.name} is intact; `ftsup ckpt verify` says why")

@@ -1,0 +1,165 @@
+"""The only code that changes the checkpoints folder. One thread calls it, never the loop."""
+
+import errno
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ftsup.protocol.errors import FtsupError
+from ftsup.protocol.manifest import (
+    MANIFEST_FORMAT,
+    MANIFEST_NAME,
+    WRITER_REPORT_NAME,
+    DamagedCheckpoint,
+    Manifest,
+    WriterReport,
+    checkpoint_name,
+    encode_manifest,
+)
+from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.version import __version__
+from ftsup.supervisor.store.catalog import Checkpoint, check_files, scan, verify
+
+_UNFINISHED = re.compile(r"\.unfinished-step-(\d+)-gen-\d+")
+_SET_ASIDE = re.compile(r"(damaged|retired)-step-\d+-(\d+)")
+_DELETING = ".deleting-"
+
+
+class NoIntactCheckpoint(FtsupError):
+    pass
+
+
+@dataclass
+class Store:
+    run: RunDir
+    keep: int
+    identity: dict[str, str]
+    code: dict[str, str]
+    removed: Callable[[int, str], None]
+    """Told the step and the reason."""
+    warn: Callable[[str], None]
+
+    def commit(self, folder: Path, step: int, skipped_steps: tuple[int, ...]) -> Manifest:
+        """Publish what the writer left in `folder`. Until the rename, nothing counts."""
+        report_path = folder / WRITER_REPORT_NAME
+        report = msgspec.json.decode(report_path.read_bytes(), type=WriterReport)
+        report_path.unlink()
+        for name in report.files:
+            sync(folder / name)
+        check_files(folder, report.files)
+        manifest = Manifest(
+            format=MANIFEST_FORMAT,
+            step=step,
+            world_size=report.world_size,
+            created=round(time.time(), 3),
+            version=__version__,
+            state_digest=report.state_digest,
+            files=report.files,
+            identity=self.identity,
+            code=self.code,
+            skipped_steps=list(skipped_steps),
+        )
+        (folder / MANIFEST_NAME).write_bytes(encode_manifest(manifest))
+        sync(folder / MANIFEST_NAME)
+        sync(folder)
+        # So that after a lost host the log is not behind the checkpoint.
+        with suppress(OSError):
+            sync(self.run.events)
+        target = self.run.checkpoints / checkpoint_name(step)
+        if os.path.lexists(target):
+            self._set_aside(Checkpoint(step, target), "retired")
+        folder.rename(target)
+        sync(self.run.checkpoints)
+        return manifest
+
+    def prune(self, newest: int) -> None:
+        """After a commit. Failing at this is never fatal."""
+        try:
+            older = [each for each in scan(self.run) if each.step <= newest]
+            for checkpoint in older[: -self.keep]:
+                # Renamed first, so that a kill half-way leaves debris, not a damaged checkpoint.
+                name = f"{_DELETING}{checkpoint.path.name}-{time.time_ns()}"
+                checkpoint.path.rename(checkpoint.path.with_name(name))
+                self.removed(checkpoint.step, "pruned")
+            self.remove_debris(up_to=newest)
+        except OSError as error:
+            self.warn(f"could not remove an old checkpoint: {error}")
+
+    def remove_debris(self, up_to: int | None = None) -> None:
+        """Unfinished checkpoints after step `up_to` may still be being written."""
+        names = os.listdir(self.run.checkpoints)
+        doomed = [name for name in names if name.startswith(_DELETING)]
+        for name in names:
+            unfinished = _UNFINISHED.fullmatch(name)
+            if unfinished and (up_to is None or int(unfinished[1]) <= up_to):
+                doomed.append(name)
+        aside = sorted((int(m[2]), m[0]) for name in names if (m := _SET_ASIDE.fullmatch(name)))
+        if up_to is not None:
+            doomed += [name for _, name in aside[: -self.keep]]
+        for name in doomed:
+            remove(self.run.checkpoints / name)
+
+    def choose(self, at_most: int | None, had_checkpoints: bool) -> Manifest | None:
+        """The newest checkpoint that verifies; None only if starting from step 0 is right."""
+        present = scan(self.run)
+        damaged: list[tuple[Checkpoint, str]] = []
+        for checkpoint in reversed(present):
+            if at_most is not None and checkpoint.step > at_most:
+                continue
+            try:
+                manifest = verify(checkpoint)
+            except DamagedCheckpoint as error:
+                damaged.append((checkpoint, str(error)))
+                continue
+            for bad, why in damaged:
+                self.warn(f"{bad.path.name} is damaged: {why}. Using {checkpoint.path.name}")
+                self._set_aside(bad, "damaged")
+            self.retire_after(checkpoint.step)
+            return manifest
+        if not present and not had_checkpoints:
+            return None
+        found = "; ".join(f"{bad.path.name}: {why}" for bad, why in damaged)
+        if not found:
+            found = "none is old enough to roll back to" if present else "they are gone"
+        raise NoIntactCheckpoint(
+            f"this run had checkpoints, but none can be used ({found}). Nothing was changed. "
+            "Put an intact one back in checkpoints/, or start a new run with another --run-dir"
+        )
+
+    def retire_after(self, step: int) -> None:
+        """They belong to a branch that a rollback has abandoned, and must never be resumed."""
+        for checkpoint in reversed(scan(self.run)):
+            if checkpoint.step > step:
+                self._set_aside(checkpoint, "retired")
+
+    def _set_aside(self, checkpoint: Checkpoint, reason: str) -> None:
+        name = f"{reason}-{checkpoint.path.name}-{time.time_ns() // 1_000_000}"
+        checkpoint.path.rename(checkpoint.path.with_name(name))
+        sync(self.run.checkpoints)
+        self.removed(checkpoint.step, reason)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+            raise
+    finally:
+        os.close(fd)

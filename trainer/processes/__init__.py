@@ -1,0 +1,1 @@
+"""The programs that the supervisor starts: ranks, the fork server, the store, the writer."""

@@ -1,0 +1,150 @@
+"""Imports torch once, and forks the job's processes from there. It never touches CUDA."""
+
+import ctypes
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+
+from ftsup.protocol import launch as protocol
+from ftsup.protocol.launch import OWNER_VARIABLE, Fork, ForkServerRole, Launch
+
+
+def serve(launch: Launch) -> Launch:
+    """Returns in each child, with its instructions. The server itself never returns."""
+    role = launch.role
+    assert isinstance(role, ForkServerRole) and launch.fd is not None
+    channel = socket.socket(fileno=launch.fd)
+    _preload(role)
+    problem = _test_cuda_in_a_fork() if role.test_cuda else None
+    # Keeps the children's collections from touching, and so copying, all these pages.
+    gc.freeze()
+    woken, wake = socket.socketpair()
+    wake.setblocking(False)
+    signal.set_wakeup_fd(wake.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    try:
+        protocol.send_frame(channel, protocol.ServerReady(problem))
+        while True:
+            readable, _, _ = select.select([channel, woken], [], [])
+            if woken in readable:
+                woken.recv(4096)
+                _report_exits(channel, role)
+            if channel not in readable:
+                continue
+            request, fd = protocol.receive_frame(channel)
+            assert isinstance(request, Fork)
+            if _fork(request, role, channel):
+                break
+            if fd is not None:
+                os.close(fd)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for each in (channel, woken, wake):
+        each.close()
+    _become_new_process(request, role)
+    request.launch.fd = fd
+    return request.launch
+
+
+def _preload(role: ForkServerRole) -> None:
+    """Import as the script would have, then go back to the environment of a cold start."""
+    cold = dict(os.environ)
+    _change_environment(role.environment)
+    import torch  # noqa: F401
+
+    _change_environment(role.later_environment)
+    for name in role.modules:
+        # A child that needs the module will meet the error itself, in its own log.
+        with suppress(Exception):
+            importlib.import_module(name)
+    _change_environment(
+        {name: cold.get(name) for name in role.environment | role.later_environment}
+    )
+
+
+def _change_environment(changes: dict[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _test_cuda_in_a_fork() -> str | None:
+    """Some library may have opened the driver while it was imported, which spoils every fork."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os._exit(min(ctypes.CDLL("libcuda.so.1").cuInit(0), 1))
+        finally:
+            os._exit(1)
+    if os.waitpid(pid, 0)[1] != 0:
+        return "a forked process cannot start CUDA"
+    return None
+
+
+def _fork(request: Fork, role: ForkServerRole, channel: socket.socket) -> bool:
+    """True in the child."""
+    server = os.getpid()
+    pid = os.fork()
+    if pid != 0:
+        if role.adopted:
+            os.waitpid(pid, 0)
+        else:
+            protocol.send_frame(channel, protocol.Forked(request.ticket, pid))
+        return False
+    if not role.adopted:
+        os.setsid()
+        protocol.die_with_parent(server)
+        return True
+    # Orphan the child, so that the supervisor adopts it and it does not depend on this server.
+    go_between = os.getpid()
+    if pid := os.fork():
+        try:
+            protocol.send_frame(channel, protocol.Forked(request.ticket, pid))
+        finally:
+            os._exit(0)
+    os.setsid()
+    while os.getppid() == go_between:
+        time.sleep(0.001)
+    protocol.die_with_parent(request.launch.parent_pid)
+    return True
+
+
+def _report_exits(channel: socket.socket, role: ForkServerRole) -> None:
+    with suppress(ChildProcessError):
+        while not role.adopted and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            code = os.waitstatus_to_exitcode(ended[1])
+            protocol.send_frame(channel, protocol.ChildExited(ended[0], code))
+
+
+def _become_new_process(request: Fork, role: ForkServerRole) -> None:
+    _mark_owner(request.environment[OWNER_VARIABLE])
+    os.environ.update(request.environment)
+    try:
+        log = os.open(request.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    except OSError:
+        log = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    # Python reseeds its own generator after a fork; these two would be the same in every child.
+    sys.modules["torch"].default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _mark_owner(owner: str) -> None:
+    """Other processes see only the environment that a program began with, so overwrite that."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    if len(os.environ[OWNER_VARIABLE]) == len(owner):
+        ctypes.memmove(getenv(OWNER_VARIABLE.encode()), owner.encode(), len(owner))

@@ -1,0 +1,73 @@
+"""The checkpoint writer: one short-lived process for each checkpoint. It commits nothing."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import torch
+
+from ftsup.protocol.launch import MemoryHandle, WriterRole
+from ftsup.protocol.manifest import WRITER_REPORT_NAME, WriterReport
+from ftsup.protocol.snapshot import SnapshotMemory
+from ftsup.trainer.state import dcp_writer
+from ftsup.trainer.state.layout import Chunk
+from ftsup.trainer.state.saved import SlotContent, map_snapshot, snapshot_state
+
+
+def write_checkpoint(role: WriterRole) -> int:
+    """Returns the exit code. The last line of output says what went wrong."""
+    folder = Path(role.folder)
+    torch.set_num_threads(1)
+    # The manifest's checksums cover the same bytes, many times faster.
+    torch.serialization.set_crc32_options(False)
+    try:
+        if role.memory is None:
+            report = _join_parts(folder, role)
+        else:
+            report = _write_snapshot(folder, role, role.memory)
+        (folder / WRITER_REPORT_NAME).write_bytes(msgspec.json.encode(report))
+    except OSError as error:
+        print(error, file=sys.stderr, flush=True)
+        return min(error.errno or 1, 255)
+    return 0
+
+
+def _write_snapshot(folder: Path, role: WriterRole, handle: MemoryHandle) -> WriterReport:
+    memory = SnapshotMemory.attach(handle)
+    snapshot = memory.find(role.step)
+    if snapshot is None:
+        raise OSError(f"the snapshot of step {role.step} is no longer in memory")
+    contents = map_snapshot(memory, snapshot)
+
+    def tensors(rank: int, content: SlotContent) -> Iterator[tuple[Chunk, torch.Tensor]]:
+        chunks = content.layout.chunks
+        for index, chunk in enumerate(chunks):
+            if role.die_half_way and (rank, index) == (len(contents) // 2, len(chunks) // 2):
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield chunk, content.tensor(chunk)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    parts = [
+        dcp_writer.write_part(folder, rank, content.state, tensors(rank, content))
+        for rank, content in enumerate(contents)
+    ]
+    digest = snapshot_state(contents).digest()
+    # A rank clears a header before it touches the slot, so equal headers mean untouched data.
+    if memory.find(role.step) != snapshot:
+        raise OSError(f"the snapshot of step {role.step} changed while it was being written")
+    return dcp_writer.finish(folder, parts, digest)
+
+
+def _join_parts(folder: Path, role: WriterRole) -> WriterReport:
+    parts: list[dcp_writer.Part] = []
+    while (path := dcp_writer.part_path(folder, len(parts))).exists():
+        parts.append(msgspec.msgpack.decode(path.read_bytes(), type=dcp_writer.Part))
+        path.unlink()
+    if role.die_half_way:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if len(parts) != role.world_size:
+        raise OSError(f"only {len(parts)} of {role.world_size} ranks' parts are there")
+    return dcp_writer.finish(folder, parts, dcp_writer.written_state(folder, parts).digest())

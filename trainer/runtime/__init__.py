@@ -1,0 +1,1 @@
+"""The rank runtime: `ftsup.init()`, and the agent that talks to the supervisor."""

@@ -1,0 +1,72 @@
+"""How ranks agree on the steps at which they snapshot, save and stop, without a collective.
+
+After each step a rank casts a vote into shared memory. After the next step it reads the votes of
+that round from all ranks. Everyone then acts on the same facts, and in synchronous training
+nobody has to wait, since the votes were cast a whole step ago.
+"""
+
+import time
+from dataclasses import dataclass
+from enum import IntFlag, auto
+
+from ftsup.protocol.snapshot import SnapshotMemory, Vote
+from ftsup.trainer.runtime.agent import Agent
+
+_LONGEST_PAUSE_S = 0.005
+
+
+class Flag(IntFlag):
+    NONE = 0
+    # What the rank asks for.
+    SAVE = auto()
+    STOP = auto()
+    FINISH = auto()
+    CHECK = auto()
+    DESYNC = auto()
+    # What became of its state in this round.
+    SNAPSHOT = auto()
+    NON_FINITE = auto()
+    NO_MEMORY = auto()
+
+
+@dataclass(frozen=True)
+class Tally:
+    some: Flag
+    every: Flag
+    own: Flag
+    interval: int
+    """The most steps that any rank wants between snapshots."""
+
+
+class Ballot:
+    def __init__(self, memory: SnapshotMemory, agent: Agent) -> None:
+        self._memory, self._agent, self._role = memory, agent, agent.role
+        self._round = 0
+
+    def open_round(self) -> int:
+        self._round += 1
+        return self._round
+
+    def cast(self, round_number: int, flags: Flag, interval: int) -> None:
+        vote = Vote(self._role.generation, round_number, flags, interval)
+        self._memory.set_vote(self._role.rank, vote)
+
+    def tally(self) -> Tally:
+        """The latest round's votes, once every rank has cast its own."""
+        votes = [self._await_vote(rank) for rank in range(self._role.world_size)]
+        self._agent.waiting_for_step = False
+        some, every = 0, votes[0].flags
+        for vote in votes:
+            some |= vote.flags
+            every &= vote.flags
+        interval = max(vote.interval for vote in votes)
+        return Tally(Flag(some), Flag(every), Flag(votes[self._role.rank].flags), interval)
+
+    def _await_vote(self, rank: int) -> Vote:
+        began = time.monotonic()
+        while True:
+            vote = self._memory.vote(rank, self._round)
+            if vote and (vote.generation, vote.round) == (self._role.generation, self._round):
+                return vote
+            self._agent.waiting_for_step = rank != self._role.rank
+            time.sleep(min((time.monotonic() - began) / 16, _LONGEST_PAUSE_S))

@@ -1,0 +1,66 @@
+"""Runs what must follow a step once the device has really finished it."""
+
+import queue
+import threading
+from collections.abc import Callable
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ftsup.trainer.runtime.agent import Agent
+
+Scalar = float | torch.Tensor
+
+
+def hold_scalar(name: str, value: object) -> Scalar:
+    """Fix a logged value as it is now, without waiting for a GPU."""
+    if not isinstance(value, torch.Tensor):
+        try:
+            if not isinstance(value, str | bytes):
+                return float(value)  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            pass
+        raise TypeError(f"job.log takes numbers, but {name} is a {type(value).__name__}")
+    if value.numel() != 1:
+        raise TypeError(f"job.log takes single numbers, but {name} has shape {list(value.shape)}")
+    tensor = value.detach()
+    if isinstance(tensor, DTensor):
+        tensor = tensor.full_tensor()
+    return tensor.to("cpu", non_blocking=True) if tensor.is_cuda else float(tensor)
+
+
+class InlineCompletions:
+    def after_step(self, work: Callable[[], None]) -> None:
+        work()
+
+    def is_device_busy(self) -> bool:
+        return False
+
+
+class CudaCompletions:
+    """On CUDA the host runs ahead, so a step is done when its event is. A thread waits for that."""
+
+    def __init__(self, device: torch.device, agent: Agent) -> None:
+        self._device, self._agent = device, agent
+        self._queue: queue.SimpleQueue[tuple[torch.cuda.Event, Callable[[], None]]]
+        self._queue = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="ftsup-steps", daemon=True).start()
+
+    def after_step(self, work: Callable[[], None]) -> None:
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(self._device))
+        self._queue.put((event, work))
+
+    def is_device_busy(self) -> bool:
+        return not torch.cuda.current_stream(self._device).query()
+
+    def _serve(self) -> None:
+        torch.cuda.set_device(self._device)
+        try:
+            while True:
+                event, work = self._queue.get()
+                event.synchronize()
+                work()
+        except Exception as error:
+            # A kernel's error shows here first, and the script may now wait for this thread.
+            self._agent.report_failure(error)

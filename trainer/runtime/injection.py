@@ -1,0 +1,127 @@
+"""Makes this rank suffer a fault, for drills and tests. The detector must find it unaided."""
+
+import _thread
+import ctypes
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+from ftsup.protocol.faults import Fault
+from ftsup.protocol.launch import FAULT_SIGNAL
+from ftsup.protocol.messages import FaultDue
+from ftsup.trainer.runtime.link import Link
+
+# These can strike at any moment. The others need the start of a step.
+_SUDDEN = ("crash", "hang", "exception", "deadlock", "gil", "torn", "container")
+_RECORDING_TIMEOUT_S = 30.0
+_LEAST_DELAY_S = 0.05
+
+
+class InjectedFault(RuntimeError):
+    pass
+
+
+class Injector:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.recorded = threading.Event()
+        self._armed: list[Fault] = []
+        self._due: list[Fault] = []
+        self._step: int | None = None
+        self._delay_s = 0.0
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(FAULT_SIGNAL, lambda *_: self.strike())
+
+    def arm(self, faults: list[Fault]) -> None:
+        for fault in faults:
+            if fault.step is None and fault.kind in _SUDDEN:
+                self._due.append(fault)
+                os.kill(os.getpid(), FAULT_SIGNAL)
+            else:
+                self._armed.append(fault)
+
+    def begin_step(self, step: int, usual_s: float) -> None:
+        self._step = step
+        for fault in [each for each in self._armed if each.step in (None, step)]:
+            if fault.kind == "desync":
+                continue
+            self._armed.remove(fault)
+            if fault.kind == "nan":
+                self._poison_next_forward(fault)
+            elif fault.kind == "slow":
+                self._record(fault)
+                self._delay_s = max(1.5 * usual_s, _LEAST_DELAY_S)
+            else:
+                self._due.append(fault)
+                # Half-way through the step; should it end sooner, `strike` is called then.
+                timer = threading.Timer(usual_s / 2, _thread.interrupt_main, [FAULT_SIGNAL])
+                timer.daemon = True
+                timer.start()
+        if self._delay_s:
+            time.sleep(self._delay_s)
+
+    def desync_due(self, step: int) -> Fault | None:
+        """Known a step ahead, since every other rank has to enter the barrier."""
+        for fault in self._armed:
+            if fault.kind == "desync" and (fault.step is None or fault.step <= step):
+                return fault
+        return None
+
+    def skip_barrier(self, step: int) -> None:
+        if fault := self.desync_due(step):
+            self._armed.remove(fault)
+            self._step = step
+            self._record(fault)
+
+    def strike(self) -> None:
+        """Runs in the main thread."""
+        while self._due and self._link.in_rank:
+            fault = self._due.pop(0)
+            self._record(fault)
+            _suffer(fault)
+
+    def _record(self, fault: Fault) -> None:
+        """Wait until the log has it, or a killed rank would suffer it again and again."""
+        self.recorded.clear()
+        self._link.send(FaultDue(fault, self._step))
+        self.recorded.wait(_RECORDING_TIMEOUT_S)
+
+    def _poison_next_forward(self, fault: Fault) -> None:
+        import torch
+
+        def poison(module: Any, inputs: Any, output: Any) -> Any:
+            if not (isinstance(output, torch.Tensor) and output.requires_grad):
+                return None
+            hook.remove()
+            self._record(fault)
+            return output * torch.nan
+
+        hook = torch.nn.modules.module.register_module_forward_hook(torch.compiler.disable(poison))
+
+
+def _suffer(fault: Fault) -> None:
+    """`torn` and `container` are the supervisor's to carry out."""
+    match fault.kind:
+        case "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "hang":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        case "exception":
+            raise InjectedFault(f"injected into rank {fault.rank}")
+        case "deadlock":
+            threading.Event().wait()
+        case "gil":
+            _spin_holding_the_gil()
+
+
+def _spin_holding_the_gil() -> None:
+    # Calls through PyDLL keep the GIL, and a spin lock taken twice never returns.
+    libc = ctypes.PyDLL(None)
+    if not hasattr(libc, "pthread_spin_lock"):
+        sum(range(1 << 62))
+    lock = ctypes.byref(ctypes.c_int64())
+    libc.pthread_spin_init(lock, 0)
+    libc.pthread_spin_lock(lock)
+    libc.pthread_spin_lock(lock)

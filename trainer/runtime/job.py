@@ -1,0 +1,247 @@
+"""The public API: `ftsup.init()` and the `Job` that it returns."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
+
+from ftsup.protocol import messages as msg
+from ftsup.protocol.errors import DoNotRetry
+from ftsup.protocol.launch import STOP_SIGNALS, RankRole, take_launch
+from ftsup.protocol.units import parse_duration
+from ftsup.trainer.runtime import agent as agents
+from ftsup.trainer.runtime.completion import hold_scalar
+from ftsup.trainer.runtime.loop import SupervisedLoop
+from ftsup.trainer.runtime.recorder import OWN_GROUP_TIMEOUT_S
+from ftsup.trainer.state.saved import SavedState
+from ftsup.trainer.state.tracked import TrackedState
+
+Warmup = Callable[[], object]
+
+_job: "Job | None" = None
+
+
+def init() -> "Job":
+    """Join the job, and its process group unless the script already has.
+
+    Under plain `python` or torchrun this works too, with no protection.
+    """
+    global _job
+    if _job is None:
+        # Under --no-python nothing has started the agent yet.
+        if agents.current is None and (launch := take_launch()):
+            assert isinstance(launch.role, RankRole)
+            agents.Agent(launch.role)
+        agent = agents.current
+        if agent is not None:
+            agent.uses_api = True
+        device = _choose_device(agent)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if not dist.is_initialized():
+            _join_group(device, supervised=agent is not None)
+        _job = Job(agent, device)
+    return _job
+
+
+def _choose_device(agent: agents.Agent | None) -> torch.device:
+    if dist.is_initialized() and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    on_cuda = torch.cuda.is_available() if agent is None else agent.role.device == "cuda"
+    if not on_cuda:
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+
+
+def _join_group(device: torch.device, supervised: bool) -> None:
+    options: dict[str, Any] = {"backend": "gloo"}
+    if device.type == "cuda":
+        options = {"backend": "nccl", "device_id": device}
+    if supervised:
+        options["timeout"] = timedelta(seconds=OWN_GROUP_TIMEOUT_S)
+    if "RANK" not in os.environ:
+        options |= {"store": HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group(**options)
+
+
+class Job:
+    """This rank's view of the job. Get it from `ftsup.init()`."""
+
+    def __init__(self, agent: agents.Agent | None, device: torch.device) -> None:
+        self.rank: int = dist.get_rank()
+        self.local_rank: int = int(os.environ.get("LOCAL_RANK", "0"))
+        self.world_size: int = dist.get_world_size()
+        self.device: torch.device = device
+        self.resuming: bool = agent is not None and agent.role.resuming
+        """True if saved state is certain to be loaded, so that initialising weights is wasted."""
+        self.last_rollback: int | None = None
+        """The step from which the run went on after its latest NaN or loss spike."""
+        self._agent = agent
+        self._state = TrackedState(self.rank, self.world_size, device)
+        self._description = msg.Ready(tracked=False)
+        self._loop: SupervisedLoop | None = None
+        self._order: msg.Restore | None = None
+        self._reports: list[msg.StepDone] = []
+        self._first_step: int | None = None
+        self._looping = False
+        self._stopped = False
+
+    def track(self, **objects: Any) -> None:
+        """Include models, optimizers, generators or anything with `state_dict()` in saved state."""
+        if self._first_step is not None:
+            raise DoNotRetry("call job.track() before job.restore() and job.steps()")
+        for name, value in objects.items():
+            self._state.add(name, value)
+
+    def describe(
+        self,
+        *,
+        tokens_per_step: int | None = None,
+        flops_per_token: float | None = None,
+        peak_flops: float | None = None,
+        parameters: int | None = None,
+    ) -> None:
+        """Give what tokens/s and MFU are computed from. `peak_flops` is that of one device."""
+        description = self._description
+        if tokens_per_step is not None:
+            description.tokens_per_step = int(tokens_per_step)
+        if flops_per_token is not None:
+            description.flops_per_token = float(flops_per_token)
+        if peak_flops is not None:
+            description.peak_flops = float(peak_flops)
+        if parameters is not None:
+            description.parameters = int(parameters)
+
+    def restore(self, warmup: Warmup | None = None) -> int:
+        """Load the tracked state and return the first step to run. Later calls only return it.
+
+        `warmup` runs one throwaway step, whose effects on tracked state are undone.
+        """
+        if self._first_step is None:
+            self._first_step = self._restore(warmup)
+        return self._first_step
+
+    def steps(
+        self, n: int, start: int | None = None, warmup: Warmup | None = None
+    ) -> Iterator[int]:
+        """Like `range(n)`, but starting where the run left off.
+
+        A script that tracks nothing and resumes by itself passes its first step as `start`.
+        """
+        if self._looping:
+            raise DoNotRetry("job.steps() can run only once; run all stages in that one loop")
+        self._looping = True
+        self._description.total_steps = max(int(n), 0)
+        first = self.restore(warmup)
+        if start is not None and (self._order is None or self._order.source == "start"):
+            first = int(start)
+        if self._loop is None or self._order is None:
+            return self._unsupervised_steps(first, n)
+        return self._loop.run(first, n, self._order, self._reports)
+
+    def log(self, **values: Any) -> None:
+        """Record numbers for this step, averaged over ranks. It never waits for a GPU."""
+        held = {name: hold_scalar(name, value) for name, value in values.items()}
+        if self._loop is None or self._order is None:
+            return
+        if self._loop.metrics is None:
+            self._loop.log_outside_step(held)
+        else:
+            self._loop.metrics.update(held)
+
+    def phase(
+        self, name: str, timeout: float | str | timedelta | None = None
+    ) -> AbstractContextManager[None]:
+        """Declare slow work, on this rank or on all. `timeout` is in seconds, or like `"5m"`."""
+        if isinstance(timeout, str):
+            timeout = parse_duration(timeout, "a phase's timeout")
+        elif isinstance(timeout, timedelta):
+            timeout = timeout.total_seconds()
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"a phase's timeout must be longer than zero; got {timeout}")
+        if self._agent is None:
+            return nullcontext()
+        return self._agent.phase(str(name), None if timeout is None else min(float(timeout), 1e12))
+
+    def stop(self) -> None:
+        """End the run as finished after this step, or after the next if only some ranks call it."""
+        self._stopped = True
+        if self._loop is not None:
+            self._loop.finishing = True
+
+    def _unsupervised_steps(self, first: int, last: int) -> Iterator[int]:
+        for step in range(first, last):
+            if self._stopped:
+                return
+            yield step
+
+    def _restore(self, warmup: Warmup | None) -> int:
+        state, agent = self._state, self._agent
+        tracked = bool(state.objects)
+        state.seal()
+        # Without tracked state nothing could undo the warm-up.
+        if warmup is not None and not tracked:
+            raise DoNotRetry("a warm-up needs job.track(), so that its effects can be undone")
+        saved: SavedState | None = None
+        warmup_s = 0.0
+        if warmup is not None:
+            saved = None if self.resuming else state.copy_to_host()
+            began = time.monotonic()
+            warmup()
+            warmup_s = time.monotonic() - began
+        if agent is not None:
+            self._loop = SupervisedLoop(agent, state)
+            self._loop.usual_step_s = warmup_s / 4
+            self._order = self._park(agent, self._loop, tracked)
+            if self._order.source != "start":
+                saved = self._loop.keeper.open(self._order)
+            elif self.resuming:
+                raise RuntimeError("the saved state that this rank was started for is gone")
+        if saved is not None:
+            values = state.restore(saved)
+            self._stopped |= values.finishing
+            same_ranks = len(saved.ranks) == self.world_size
+            self._reports = values.reports if same_ranks else []
+        if self._loop is None or self._order is None:
+            return 0
+        self._loop.finishing = self._stopped
+        self.last_rollback = self._order.last_rollback
+        if self._order.protection == "memory":
+            self._loop.keeper.prepare(self._description.snapshot_bytes)
+        return self._order.step
+
+    def _park(self, agent: agents.Agent, loop: SupervisedLoop, tracked: bool) -> msg.Restore:
+        """Tell the supervisor that this rank is ready, and wait to be told what to load."""
+        description = self._description
+        description.tracked = tracked
+        if tracked:
+            description.snapshot_bytes = self._state.expected_bytes()
+            _leave_stop_signals_to(agent)
+            if agent.role.snapshots_on and not agent.promotion.filled:
+                loop.keeper.prepare(description.snapshot_bytes, wait=True)
+        agent.link.send(description)
+        return agent.restore_order.wait()
+
+
+def _leave_stop_signals_to(agent: agents.Agent) -> None:
+    """A scheduler may signal every process at once, and the ranks must live to be saved."""
+
+    def handler(number: int, frame: object) -> None:
+        if agent.link.in_rank:
+            agent.link.send(msg.Signalled(number))
+        else:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    if threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                signal.signal(number, handler)

@@ -1,0 +1,149 @@
+"""Keeps a rank's tracked state safe: snapshots in memory, or else its part of a checkpoint."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from statistics import median_low
+
+import msgspec
+import torch
+
+from ftsup.protocol import messages as msg
+from ftsup.protocol.manifest import unfinished_name
+from ftsup.protocol.snapshot import Header, SnapshotMemory
+from ftsup.protocol.text import clip
+from ftsup.trainer.runtime.agent import Agent
+from ftsup.trainer.state import dcp_writer
+from ftsup.trainer.state.copier import CudaCopier, HostCopier
+from ftsup.trainer.state.dcp_reader import read_checkpoint
+from ftsup.trainer.state.finite import all_finite, checked
+from ftsup.trainer.state.layout import STATE_FORMAT, RankState, Values
+from ftsup.trainer.state.saved import SavedState, map_snapshot, snapshot_state
+from ftsup.trainer.state.slots import Slots
+from ftsup.trainer.state.tracked import TrackedState
+
+# Snapshots may cost this share of training time.
+_BUDGET = 0.02
+_COSTS_NEEDED = 5
+# A larger copy is a declared phase, so that it cannot be taken for a hang.
+_QUICK_BYTES = 64 << 20
+_REPORTS_BYTES = 64 << 10
+
+Finish = Callable[[list[msg.StepDone]], msg.Outcome]
+"""Called once the device has finished the step, with the latest step reports."""
+
+
+class Keeper:
+    def __init__(self, state: TrackedState, memory: SnapshotMemory, agent: Agent) -> None:
+        self._state, self._memory, self._agent, self._role = state, memory, agent, agent.role
+        self._slots = Slots(memory, state.rank, state.device)
+        self.copier = CudaCopier(state.device) if state.device.type == "cuda" else HostCopier()
+        self.good_step: int | None = None
+        """The newest snapshot that every rank is known to have finished."""
+        self._costs_s: deque[float] = deque(maxlen=9)
+
+    def prepare(self, tensor_bytes: int, wait: bool = False) -> None:
+        self._slots.prepare(tensor_bytes, self.good_step)
+        if wait:
+            self._slots.wait()
+
+    def open(self, order: msg.Restore) -> SavedState:
+        if order.checkpoint is not None:
+            return read_checkpoint(self._agent.run.checkpoints / order.checkpoint)
+        snapshot = self._memory.find(order.step)
+        if snapshot is None:
+            raise RuntimeError(f"the snapshot of step {order.step} is no longer in memory")
+        self.good_step = order.step
+        return snapshot_state(map_snapshot(self._memory, snapshot))
+
+    def note_cost(self, seconds: float) -> None:
+        self._costs_s.append(seconds + self.copier.take_device_stall_s())
+
+    def interval(self, step_s: float) -> int:
+        """Steps until the next snapshot, as far as this rank is concerned."""
+        if self._role.snapshot_every is not None:
+            return self._role.snapshot_every
+        if len(self._costs_s) < _COSTS_NEEDED or step_s <= 0:
+            return 1
+        return max(math.ceil(median_low(self._costs_s) / (_BUDGET * step_s)), 1)
+
+    def snapshot(self, step: int, finishing: bool) -> Finish:
+        capture = self._state.capture()
+        plan, index = capture.plan, self._slots.choose(self.good_step)
+        objects = {name: msgspec.Raw(_encode(data)) for name, data in capture.objects.items()}
+        values_bytes = sum(len(name) + len(data) for name, data in objects.items())
+        on_cpu = self._state.device.type == "cpu"
+        slow = not self._slots.is_ready(index, plan) or (on_cpu and plan.total_bytes > _QUICK_BYTES)
+        with self._saving(slow):
+            try:
+                slot = self._slots.open(index, plan, values_bytes + _REPORTS_BYTES)
+            except OSError:
+                return lambda _: "no_memory"
+            complete = self.copier.start(capture, slot)
+            finite = complete() if on_cpu else None
+
+        def finish(reports: list[msg.StepDone]) -> msg.Outcome:
+            if not (complete() if finite is None else finite):
+                return "non_finite"
+            start = plan.total_bytes + slot.layout_bytes
+            values = _encode(Values(objects, finishing, reports))
+            if start + len(values) > len(slot.mapping):
+                values = _encode(Values(objects, finishing))
+            slot.mapping[start : start + len(values)] = values
+            sizes = (plan.total_bytes, slot.layout_bytes, len(values))
+            header = Header(self._role.generation, step, self._role.world_size, *sizes)
+            self._memory.set_header(self._role.rank, index, header)
+            return "snapshot"
+
+        return finish
+
+    @torch.no_grad()
+    def check(self) -> msg.Outcome:
+        with self._saving(True):
+            capture = self._state.capture()
+            finite = all_finite(checked(capture.plan.pieces, capture.sources()))
+        return "finite" if finite else "non_finite"
+
+    @torch.no_grad()
+    def write_part(self, step: int, finishing: bool, reports: list[msg.StepDone]) -> None:
+        """This rank's share of a checkpoint, straight from the live tensors."""
+        rank = self._role.rank
+        folder = self._agent.run.checkpoints / unfinished_name(step, self._role.generation)
+        problem, began = None, time.monotonic()
+        with self._saving(True):
+            capture = self._state.capture()
+            layout = capture.plan.layout
+            values = _encode(Values(capture.objects, finishing, reports))
+            state = RankState(
+                STATE_FORMAT, layout.refs, msgspec.msgpack.decode(values, type=Values)
+            )
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                tensors = zip(layout.chunks, capture.sources(), strict=True)
+                part = dcp_writer.write_part(folder, rank, state, tensors)
+                dcp_writer.part_path(folder, rank).write_bytes(_encode(part))
+            except OSError as error:
+                problem = clip(str(error), 300)
+        self._agent.link.send(msg.PartWritten(step, time.monotonic() - began, problem))
+
+    def _saving(self, declared: bool) -> AbstractContextManager[None]:
+        return self._agent.phase(msg.PHASE_SAVE) if declared else nullcontext()
+
+
+class Stopwatch:
+    """Time on the host, less declared phases."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._began, self._phase_s = time.monotonic(), agent.phase_s
+
+    def lap(self) -> float:
+        now, phase_s = time.monotonic(), self._agent.phase_s
+        elapsed_s = now - self._began - (phase_s - self._phase_s)
+        self._began, self._phase_s = now, phase_s
+        return max(elapsed_s, 0.0)
+
+
+_encode = msgspec.msgpack.encode

@@ -1,0 +1,199 @@
+"""What happens between two steps of a supervised rank."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from statistics import median
+
+import torch.distributed as dist
+
+from ftsup.protocol import messages as msg
+from ftsup.protocol.errors import EXIT_STOPPED
+from ftsup.protocol.snapshot import SnapshotMemory
+from ftsup.trainer.runtime.agent import Agent
+from ftsup.trainer.runtime.ballot import Ballot, Flag, Tally
+from ftsup.trainer.runtime.completion import CudaCompletions, InlineCompletions, Scalar
+from ftsup.trainer.runtime.keeper import Finish, Keeper, Stopwatch
+from ftsup.trainer.runtime.optimizers import OptimizerWatch
+from ftsup.trainer.state.tracked import TrackedState
+
+_OUTCOME_FLAGS = {
+    "snapshot": Flag.SNAPSHOT,
+    "non_finite": Flag.NON_FINITE,
+    "no_memory": Flag.NO_MEMORY,
+}
+_REPORTS_KEPT = 16
+
+
+class SupervisedLoop:
+    def __init__(self, agent: Agent, state: TrackedState) -> None:
+        self._agent = agent
+        memory = SnapshotMemory.attach(agent.role.memory)
+        self._ballot = Ballot(memory, agent)
+        self.keeper = Keeper(state, memory, agent)
+        self._optimizers = OptimizerWatch(state, self.keeper.copier.before_optimizer_step)
+        on_cuda = state.device.type == "cuda"
+        self._completions = CudaCompletions(state.device, agent) if on_cuda else InlineCompletions()
+        self.metrics: dict[str, Scalar] | None = None
+        """What the script has logged in this step; None outside a step."""
+        self.finishing = False
+        self.usual_step_s = 0.0
+        self._protection: msg.Protection = "restart"
+        self._reports: deque[msg.StepDone] = deque(maxlen=_REPORTS_KEPT)
+        self._done = 0
+        self._kept_step = 0
+        """The step of the latest snapshot or save, good or not."""
+        self._requests = Flag.NONE
+        """Agreed on, and not yet acted on."""
+        self._interval = 1
+        self._step_clock = Stopwatch(agent)
+
+    def run(
+        self, first: int, last: int, order: msg.Restore, reports: list[msg.StepDone]
+    ) -> Iterator[int]:
+        agent = self._agent
+        self._protection, self._done, self._kept_step = order.protection, first, first
+        self._reports.extend(reports)
+        agent.link.send(msg.Restored(first, reports))
+        self._step_clock.lap()
+        self._ballot.cast(self._ballot.open_round(), self._wishes(), 1)
+        skipped = set(order.skipped_steps)
+        stopping = False
+        while not stopping and self._done < last and not self._all_are_finishing():
+            self._begin_step(self._done in skipped)
+            yield self._done
+            stopping = self._end_step(self._done + 1 == last)
+        self._keep_final_state()
+        finished = not stopping or self._done >= last
+        agent.link.send(msg.LoopEnded(self._done, finished))
+        if not finished:
+            raise SystemExit(EXIT_STOPPED)
+
+    def log_outside_step(self, metrics: dict[str, Scalar]) -> None:
+        def send() -> None:
+            self._agent.link.send(msg.Logged(step, _read(metrics)))
+
+        step = max(self._done - 1, 0)
+        self._completions.after_step(send)
+
+    def _begin_step(self, skip: bool) -> None:
+        agent = self._agent
+        self.metrics = {}
+        agent.step_starts.append((time.time(), self._done))
+        self._optimizers.begin_step(skip)
+        if self._reports:
+            self.usual_step_s = median([report.dt for report in list(self._reports)])
+        agent.injector.begin_step(self._done, self.usual_step_s)
+
+    def _end_step(self, is_last: bool) -> bool:
+        """Returns whether the ranks have agreed to stop here."""
+        self._agent.injector.strike()
+        self._optimizers.end_step()
+        tally = self._count_votes()
+        self._done += 1
+        self.finishing |= Flag.FINISH in tally.some
+        self._requests |= tally.some & (Flag.SAVE | Flag.STOP | Flag.CHECK)
+        stopping = False
+        if self._optimizers.is_accumulating() and not is_last:
+            self._report_step(lambda _: "none", 0.0)
+        else:
+            stopping = Flag.STOP in self._requests
+            self._keep_state(urgent=is_last or stopping or Flag.SAVE in self._requests)
+            self._requests = Flag.NONE
+        self._agent.made_progress.set()
+        if Flag.DESYNC in tally.some and not is_last:
+            if Flag.DESYNC in tally.own:
+                self._agent.injector.skip_barrier(self._done)
+            else:
+                dist.barrier()
+        return stopping
+
+    def _keep_state(self, urgent: bool) -> None:
+        every = self._agent.role.ckpt_every_steps
+        urgent |= every is not None and self._done % every == 0
+        doubtful = Flag.CHECK in self._requests
+        due = self._done - self._kept_step >= self._interval
+        if self._protection == "memory" and (urgent or doubtful or due):
+            self._kept_step = self._done
+            clock, began = Stopwatch(self._agent), time.monotonic()
+            finish = self.keeper.snapshot(self._done, self.finishing)
+            # Time that the host spends while the GPU is still busy costs nothing.
+            hidden = self._completions.is_device_busy()
+            self.keeper.note_cost(0.0 if hidden else time.monotonic() - began)
+            self._report_step(finish, 0.0 if hidden else clock.lap())
+        elif self._protection == "disk" and (urgent or doubtful):
+            outcome = self.keeper.check()
+            self._report_step(lambda _: outcome, 0.0)
+            if urgent:
+                self._save_synchronously()
+        else:
+            self._report_step(lambda _: "none", 0.0)
+
+    def _save_synchronously(self) -> None:
+        # No part is written unless every rank's state is finite.
+        self._count_votes()
+        self._kept_step = self._done
+        self.keeper.write_part(self._done, self.finishing, list(self._reports))
+
+    def _report_step(self, finish: Finish, stall_s: float) -> None:
+        step, metrics = self._done - 1, self.metrics or {}
+        round_number, wishes = self._ballot.open_round(), self._wishes()
+        interval = self.keeper.interval(self.usual_step_s)
+        self.metrics = None
+
+        def report() -> None:
+            done = msg.StepDone(step, self._step_clock.lap(), stall_s, metrics=_read(metrics))
+            self._reports.append(done)
+            done.outcome = finish(list(self._reports))
+            self._agent.link.send(done)
+            flags = wishes | _OUTCOME_FLAGS.get(done.outcome, Flag.NONE)
+            if not math.isfinite(done.metrics.get("loss", 0.0)):
+                flags |= Flag.CHECK
+            self._ballot.cast(round_number, flags, interval)
+
+        self._completions.after_step(report)
+
+    def _wishes(self) -> Flag:
+        agent, flags = self._agent, Flag.NONE
+        if agent.save_requested:
+            agent.save_requested = False
+            flags |= Flag.SAVE
+        if agent.stop_requested:
+            flags |= Flag.STOP
+        if self.finishing:
+            flags |= Flag.FINISH
+        if agent.injector.desync_due(self._done + 1):
+            flags |= Flag.DESYNC
+        return flags
+
+    def _count_votes(self) -> Tally:
+        tally = self._ballot.tally()
+        if Flag.NON_FINITE in tally.some:
+            # The supervisor knows, and is about to replace this generation.
+            threading.Event().wait()
+        if Flag.NO_MEMORY in tally.some and self._protection == "memory":
+            self._protection, self._kept_step = "disk", -1
+        elif Flag.SNAPSHOT in tally.every and self._protection == "memory":
+            self.keeper.good_step = self._kept_step
+        self._interval = tally.interval
+        return tally
+
+    def _all_are_finishing(self) -> bool:
+        """If only some called `job.stop()`, the others are already in the next step: join them."""
+        return self.finishing and Flag.FINISH in self._count_votes().every
+
+    def _keep_final_state(self) -> None:
+        self._count_votes()
+        if self._kept_step == self._done or self._protection == "restart":
+            return
+        # No step is left to report the outcome, so the last checkpoint is written here.
+        if self.keeper.check() == "non_finite":
+            self._agent.link.send(msg.StepDone(self._done - 1, 0.0, outcome="non_finite"))
+            threading.Event().wait()
+        self.keeper.write_part(self._done, self.finishing, list(self._reports))
+
+
+def _read(metrics: dict[str, Scalar]) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items()}

@@ -1,0 +1,129 @@
+"""State that is not a tensor, as plain msgpack data. Unlike a pickle, loading it runs no code."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftsup.protocol.errors import DoNotRetry
+
+StatePath = tuple[str | int, ...]
+Tensors = dict[StatePath, torch.Tensor]
+
+_PLAIN = frozenset({type(None), bool, float, str, bytes})
+_SEQUENCES: dict[str, type] = {
+    "list": list,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "size": torch.Size,
+}
+_MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+
+
+class UnsavableState(DoNotRetry):
+    pass
+
+
+def dotted(path: StatePath) -> str:
+    return ".".join(map(str, path))
+
+
+def encode(value: Any, path: StatePath, tensors: Tensors) -> Any:
+    """Scalars stay as they are, and all else becomes `[tag, …]`. Tensors go to `tensors`."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is int:
+        return value if -(1 << 63) <= value < 1 << 64 else ["int", hex(value)]
+    if isinstance(value, torch.Tensor):
+        if path in tensors:
+            raise UnsavableState(f"two tensors would be saved as {dotted(path)}; rename a key")
+        tensors[path] = value
+        return ["tensor", path]
+    if isinstance(value, Mapping):
+        return _encode_mapping(value, path, tensors)
+    if kind in _TAGS or kind is deque:
+        items = [encode(item, (*path, index), tensors) for index, item in enumerate(value)]
+        return ["deque", items, value.maxlen] if kind is deque else [_TAGS[kind], items]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
+        shape = value.shape if isinstance(value, np.ndarray) else None
+        return ["numpy", value.dtype.str, shape, value.tobytes()]
+    return _encode_rare(value, path)
+
+
+def _encode_mapping(value: Mapping[Any, Any], path: StatePath, tensors: Tensors) -> Any:
+    pairs = [
+        (encode(key, (*path, "key"), tensors), encode(item, (*path, str(key)), tensors))
+        for key, item in value.items()
+    ]
+    if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
+        return ["defaultdict", pairs, getattr(value.default_factory, "__name__", "")]
+    return [_TAGS.get(type(value), "dict"), pairs]
+
+
+def _encode_rare(value: Any, path: StatePath) -> Any:
+    match value:
+        case torch.dtype():
+            return ["dtype", dtype_name(value)]
+        case torch.device():
+            return ["device", str(value)]
+        case PurePath():
+            return ["path", str(value)]
+        case complex():
+            return ["complex", value.real, value.imag]
+        case range():
+            return ["range", value.start, value.stop, value.step]
+        case bytearray():
+            return ["bytearray", bytes(value)]
+    raise UnsavableState(
+        f"cannot save {dotted(path)}: it is a {type(value).__qualname__}. A state_dict() may hold "
+        "tensors, NumPy arrays, numbers, strings, bytes, and lists, tuples, sets and dicts of those"
+    )
+
+
+def decode(data: Any, tensor: Callable[[StatePath], Any]) -> Any:
+    """The inverse of `encode`; `tensor` supplies the value for each tensor's path."""
+    if not isinstance(data, list):
+        return data
+    tag, body, *rest = data
+    if tag == "tensor":
+        return tensor(tuple(body))
+    if tag in _SEQUENCES or tag == "deque":
+        items = [decode(item, tensor) for item in body]
+        return deque(items, rest[0]) if tag == "deque" else _SEQUENCES[tag](items)
+    if tag in _MAPPINGS or tag == "defaultdict":
+        pairs = {decode(key, tensor): decode(item, tensor) for key, item in body}
+        return defaultdict(_FACTORIES[rest[0]], pairs) if rest else _MAPPINGS[tag](pairs)
+    if tag == "numpy":
+        shape, raw = rest
+        flat = np.frombuffer(raw, np.dtype(body))
+        return flat[0] if shape is None else flat.reshape(shape).copy()
+    return _RARE[tag](body, *rest)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"this torch has no dtype {name!r}")
+    return dtype
+
+
+_RARE: dict[str, Callable[..., Any]] = {
+    "int": lambda text: int(text, 16),
+    "dtype": dtype_named,
+    "device": torch.device,
+    "path": Path,
+    "complex": complex,
+    "range": range,
+    "bytearray": bytearray,
+}

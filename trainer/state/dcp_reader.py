@@ -1,0 +1,104 @@
+"""Reads a DCP checkpoint without running code from it or leaving its folder.
+
+DCP's own reader unpickles the metadata and every value that is not a tensor. Here the metadata may
+name only DCP's own record types, and those values are never opened.
+"""
+
+import io
+import pickle
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint import metadata as dcp
+
+from ftsup.protocol.manifest import DamagedCheckpoint, NewerCheckpoint, is_plain_name
+from ftsup.trainer.state.codec import StatePath, dotted
+from ftsup.trainer.state.layout import RESERVED, STATE_FORMAT, RankState
+from ftsup.trainer.state.saved import SavedState, StoredChunk, StoredTensor
+
+METADATA_NAME = ".metadata"
+
+_RECORDS = (
+    "Metadata",
+    "MetadataIndex",
+    "StorageMeta",
+    "TensorStorageMetadata",
+    "BytesStorageMetadata",
+    "ChunkStorageMetadata",
+    "TensorProperties",
+    "_MEM_FORMAT_ENCODING",
+)
+_ALLOWED = {(dcp.__name__, name) for name in _RECORDS} | {
+    (filesystem.__name__, "_StorageInfo"),
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and (module, name) not in _ALLOWED:
+            raise DamagedCheckpoint(f"{METADATA_NAME} asks to run {module}.{name}")
+        return super().find_class(module, name)
+
+
+def rank_state_path(rank: int) -> StatePath:
+    return RESERVED, "state", str(rank)
+
+
+def load_blob(path: Path, position: int, length: int) -> torch.Tensor:
+    with path.open("rb") as file:
+        file.seek(position)
+        blob = io.BytesIO(file.read(length))
+    tensor = torch.load(blob, map_location="cpu", weights_only=True)
+    if not isinstance(tensor, torch.Tensor):
+        raise DamagedCheckpoint(f"{path.name} holds no tensor at byte {position}")
+    return tensor
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if not is_plain_name(name) or (folder / name).is_symlink():
+        raise DamagedCheckpoint(f"{name!r} points outside the checkpoint's folder")
+    return folder / name
+
+
+def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    with _inside(folder, METADATA_NAME).open("rb") as file:
+        metadata: dcp.Metadata = _MetadataUnpickler(file).load()
+    names = {place.relative_path for place in metadata.storage_data.values()}
+    files = {name: _inside(folder, name) for name in names}
+    tensors = {}
+    for key, entry in metadata.state_dict_metadata.items():
+        if isinstance(entry, dcp.TensorStorageMetadata):
+            tensors[key] = StoredTensor(tuple(entry.size), entry.properties.dtype)
+            for box in entry.chunks:
+                place = metadata.storage_data[dcp.MetadataIndex(key, box.offsets)]
+                load = partial(load_blob, files[place.relative_path], place.offset, place.length)
+                tensors[key].chunks.append(StoredChunk(tuple(box.offsets), tuple(box.sizes), load))
+    return tensors
+
+
+def read_checkpoint(folder: Path) -> SavedState:
+    """Tensors are read from disk only when they are asked for."""
+    saved = SavedState(tensors=_stored_tensors(folder))
+    while stored := saved.tensors.get(dotted(rank_state_path(len(saved.ranks)))):
+        state = msgspec.msgpack.decode(stored.whole().numpy().tobytes(), type=RankState)
+        if state.format > STATE_FORMAT:
+            raise NewerCheckpoint(f"{folder} was written by a newer ftsup; upgrade ftsup")
+        saved.ranks.append(state)
+    if not saved.ranks:
+        raise DamagedCheckpoint(f"{folder} holds no state written by ftsup")
+    return saved
+
+
+def read_tensors(checkpoint_dir: Path, prefix: str) -> dict[str, torch.Tensor]:
+    """Whole tensors whose names start with `prefix`, by the rest of their names."""
+    stored = _stored_tensors(checkpoint_dir)
+    return {
+        key.removeprefix(prefix): stored[key].whole() for key in stored if key.startswith(prefix)
+    }

@@ -1,0 +1,180 @@
+"""Writes a standard DCP checkpoint in two stages, with no process group.
+
+Each rank's share becomes one data file: a run of `torch.save` blobs. Then `finish` describes all
+of them in `.metadata`. The writer process does both from a snapshot; in a synchronous save each
+rank does the first itself.
+"""
+
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, cast
+
+import msgspec
+import torch
+import xxhash
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from ftsup.protocol.manifest import FileRecord, WriterReport
+from ftsup.trainer.state.codec import StatePath, decode, dotted, dtype_named
+from ftsup.trainer.state.dcp_reader import METADATA_NAME, load_blob, rank_state_path
+from ftsup.trainer.state.layout import RESERVED, Chunk, RankState, stored_key
+from ftsup.trainer.state.saved import SavedState
+
+_DCP_VERSION = "1.0.0"
+_A_TENSOR = object()
+
+
+class Part(msgspec.Struct):
+    """What one data file holds."""
+
+    record: FileRecord
+    state: RankState
+    chunks: list[Chunk]
+    plain_values: list[tuple[StatePath, int, int]]
+    """Path, position and length."""
+
+
+class _HashedFile:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._hash, self.size = file, xxhash.xxh3_128(), 0
+
+    def write(self, data: Any) -> int:
+        self._hash.update(data)
+        written = self._file.write(data)
+        self.size += written
+        return written
+
+    def flush(self) -> None:
+        """Blobs are small and many; the file is flushed when it is closed."""
+
+    def save(self, value: Any) -> tuple[int, int]:
+        position = self.size
+        try:
+            torch.save(value, cast(IO[bytes], self))
+        except RuntimeError as error:
+            # torch hides a full disk behind an error of its own.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+        return position, self.size - position
+
+    def record(self) -> FileRecord:
+        return FileRecord(self.size, self._hash.hexdigest())
+
+
+def data_name(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+def part_path(folder: Path, rank: int) -> Path:
+    return folder / f"__{rank}.part"
+
+
+def write_part(
+    folder: Path, rank: int, state: RankState, tensors: Iterable[tuple[Chunk, torch.Tensor]]
+) -> Part:
+    chunks = []
+    with (folder / data_name(rank)).open("wb") as raw:
+        file = _HashedFile(raw)
+        for chunk, tensor in tensors:
+            position, length = file.save(_compact(tensor))
+            chunks.append(msgspec.structs.replace(chunk, position=position, length=length))
+        packed = torch.frombuffer(bytearray(msgspec.msgpack.encode(state)), dtype=torch.uint8)
+        size = (len(packed),)
+        key = dotted(rank_state_path(rank))
+        chunks.append(Chunk(key, "uint8", size, (0,), size, *file.save(packed)))
+        # ftsup never reads these. They let plain DCP load an optimizer's or a scheduler's values.
+        plain = [(path, *file.save(value)) for path, value in _plain_values(state) if rank == 0]
+    return Part(file.record(), state, chunks, plain)
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """`torch.save` writes a tensor's whole storage, so a view must first be copied."""
+    tensor = tensor.detach().cpu()
+    if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _plain_values(state: RankState) -> Iterator[tuple[StatePath, Any]]:
+    for name, data in state.values.objects.items():
+        if name != RESERVED and data is not None:
+            yield from _leaves((name,), decode(data, lambda _: _A_TENSOR))
+
+
+def _leaves(path: StatePath, value: Any) -> Iterator[tuple[StatePath, Any]]:
+    """Flatten as DCP does: into every mapping, and into lists that hold mappings or tensors."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves((*path, str(key)), item)
+    elif isinstance(value, list) and _holds(value, Mapping):
+        for index, item in enumerate(value):
+            yield from _leaves((*path, index), item)
+    elif not _holds([value], ()):
+        yield path, value
+
+
+def _holds(items: Iterable[Any], kind: type | tuple[()]) -> bool:
+    """Whether a tensor, or an instance of `kind`, is among the nested items."""
+    return any(
+        item is _A_TENSOR
+        or isinstance(item, kind)
+        or (isinstance(item, list | tuple) and _holds(item, kind))
+        or (isinstance(item, Mapping) and _holds(item.values(), kind))
+        for item in items
+    )
+
+
+def written_state(folder: Path, parts: list[Part]) -> SavedState:
+    saved = SavedState([part.state for part in parts])
+    for rank, part in enumerate(parts):
+        for chunk in part.chunks:
+            path = folder / data_name(rank)
+            saved.add_chunk(chunk, partial(load_blob, path, chunk.position, chunk.length))
+    return saved
+
+
+def finish(folder: Path, parts: list[Part], state_digest: str) -> WriterReport:
+    with (folder / METADATA_NAME).open("wb") as raw:
+        file = _HashedFile(raw)
+        file.write(pickle.dumps(_metadata(parts)))
+    files = {data_name(rank): part.record for rank, part in enumerate(parts)}
+    return WriterReport(len(parts), state_digest, files | {METADATA_NAME: file.record()})
+
+
+def _metadata(parts: list[Part]) -> dcp.Metadata:
+    paths: dict[str, StatePath] = {}
+    names: dict[str, set[str]] = {}
+    for rank, part in enumerate(parts):
+        paths[dotted(rank_state_path(rank))] = rank_state_path(rank)
+        for ref in part.state.refs:
+            # A tied weight is listed under each of its names, all pointing at the same bytes.
+            name = stored_key(ref.path, 0) if rank == 0 else ref.key
+            names.setdefault(ref.key, {ref.key}).add(name)
+            plain = name == dotted(ref.path)
+            paths.setdefault(name, ref.path if plain else (RESERVED, name.partition(".")[2]))
+    entries: dict[str, Any] = {}
+    storage: dict[dcp.MetadataIndex, _StorageInfo] = {}
+    for rank, part in enumerate(parts):
+        for chunk in part.chunks:
+            for name in sorted(names.get(chunk.key, {chunk.key})):
+                if name not in entries:
+                    properties = dcp.TensorProperties(dtype_named(chunk.dtype))
+                    entries[name] = dcp.TensorStorageMetadata(
+                        properties, torch.Size(chunk.shape), []
+                    )
+                boxes = entries[name].chunks
+                offsets, sizes = torch.Size(chunk.offsets), torch.Size(chunk.sizes)
+                index = dcp.MetadataIndex(name, offsets, len(boxes))
+                # Uneven sharding can leave a rank an empty shard at another's offset.
+                if index not in storage or sizes.numel():
+                    boxes.append(dcp.ChunkStorageMetadata(offsets, sizes))
+                    storage[index] = _StorageInfo(data_name(rank), chunk.position, chunk.length)
+        for path, position, length in part.plain_values:
+            if (name := dotted(path)) not in entries:
+                entries[name], paths[name] = dcp.BytesStorageMetadata(), path
+                storage[dcp.MetadataIndex(name)] = _StorageInfo(data_name(rank), position, length)
+    return dcp.Metadata(entries, paths, storage, dcp.StorageMeta(), _DCP_VERSION)

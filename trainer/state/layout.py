@@ -1,0 +1,203 @@
+"""Which rank stores which piece of which tensor. Saved state carries this description."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from ftsup.protocol.messages import StepDone
+from ftsup.trainer.state.codec import StatePath, Tensors, UnsavableState, dotted, dtype_name
+
+STATE_FORMAT = 1
+RESERVED = "ftsup"
+_ALIGNMENT = 64
+
+Role = Literal["trained", "weight", "buffer", "other"]
+"""`trained`: only an optimizer step changes it. That and `weight` must be finite. All but `other`
+count towards the state digest."""
+
+
+class TensorRef(msgspec.Struct, array_like=True):
+    """One of a rank's tensors."""
+
+    path: StatePath
+    key: str
+    """The stored tensor that it equals, or is a shard of."""
+    role: Role
+    on_device: bool
+    shard_dims: list[int | None] | None
+    """For a DTensor, the dimension that each mesh dimension shards."""
+
+
+class Chunk(msgspec.Struct, array_like=True):
+    """A box within a stored tensor."""
+
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    position: int
+    """Of its bytes, in the slot or the file."""
+    length: int
+
+
+class Layout(msgspec.Struct):
+    refs: list[TensorRef]
+    chunks: list[Chunk]
+
+
+class Values(msgspec.Struct):
+    """All of a rank's state but its tensors."""
+
+    objects: dict[str, Any]
+    finishing: bool = False
+    reports: list[StepDone] = []
+
+
+class RankState(msgspec.Struct):
+    """What a checkpoint holds for each rank beside the tensors."""
+
+    format: int
+    refs: list[TensorRef]
+    values: Values
+
+
+@dataclass(frozen=True)
+class Traits:
+    role: Role
+    replicated: bool = False
+    """Equal on every rank, so that each need store only a share."""
+
+
+@dataclass
+class Piece:
+    """Where this rank finds the data of one of its chunks."""
+
+    chunk: Chunk
+    index: int
+    """Among the captured tensors."""
+    rows: slice | None
+    role: Role
+
+    def source(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        local = local_part(tensors[self.index])
+        return local if self.rows is None else local[self.rows]
+
+
+@dataclass
+class Plan:
+    layout: Layout
+    pieces: list[Piece]
+    total_bytes: int
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    # `to_local()` goes through autograd and is many times slower.
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def local_offsets(tensor: torch.Tensor) -> tuple[int, ...]:
+    if isinstance(tensor, DTensor):
+        return tuple(tensor.__create_chunk_list__()[0].offsets)
+    return (0,) * tensor.dim()
+
+
+def stored_key(path: StatePath, owner: int) -> str:
+    """Rank 0's tensors go under their plain names, as users of DCP expect."""
+    return dotted(path if owner == 0 else (RESERVED, "ranks", owner, *path))
+
+
+def make_plan(
+    tensors: Tensors, traits: list[Traits], rank: int, world_size: int, alone: bool = False
+) -> Plan:
+    """With `alone`, this rank stores all that it needs itself, relying on no other."""
+    refs: list[TensorRef] = []
+    pieces: list[Piece] = []
+    shared: list[Piece] = []
+    keys: dict[int, str] = {}
+    taken: set[str] = set()
+    for index, ((path, tensor), trait) in enumerate(zip(tensors.items(), traits, strict=True)):
+        _check_savable(path, tensor)
+        owner, stores, shard_dims = 0 if trait.replicated else rank, True, None
+        if isinstance(tensor, DTensor):
+            owner, stores, shard_dims = _placement(path, tensor)
+        name = stored_key(path, owner)
+        if name in taken:
+            raise UnsavableState(f"two tensors would be saved as {name}; rename one")
+        taken.add(name)
+        # Tied weights are stored once.
+        tied = id(tensor) in keys
+        key = keys.setdefault(id(tensor), name)
+        refs.append(TensorRef(path, key, trait.role, tensor.device.type != "cpu", shard_dims))
+        if tied or not (stores or alone):
+            continue
+        local = local_part(tensor)
+        box = (tuple(tensor.shape), local_offsets(tensor), tuple(local.shape))
+        chunk = Chunk(key, dtype_name(tensor.dtype), *box, 0, local.nbytes)
+        split = trait.replicated and shard_dims is None and not alone
+        (shared if split else pieces).append(Piece(chunk, index, None, trait.role))
+    pieces += _share_of(shared, rank, world_size)
+    # Tensors that must be finite lie together by type, so that one pass can check them.
+    pieces.sort(key=lambda piece: (piece.role not in ("trained", "weight"), piece.chunk.dtype))
+    position = 0
+    for piece in pieces:
+        piece.chunk.position = position
+        position += -(-piece.chunk.length // _ALIGNMENT) * _ALIGNMENT
+    return Plan(Layout(refs, [piece.chunk for piece in pieces]), pieces, position)
+
+
+def _check_savable(path: StatePath, tensor: torch.Tensor) -> None:
+    if tensor.is_meta:
+        raise UnsavableState(f"cannot save {dotted(path)}: it is still on the meta device")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise UnsavableState(f"cannot save {dotted(path)}: only dense tensors can be tracked")
+
+
+def _placement(path: StatePath, tensor: DTensor) -> tuple[int, bool, list[int | None]]:
+    """The mesh's first rank, whether this rank stores its shard, and the sharded dimensions."""
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None or any(placement.is_partial() for placement in tensor.placements):
+        raise UnsavableState(
+            f"cannot save {dotted(path)}: it is a partial DTensor, or one of another rank's mesh"
+        )
+    dims: list[int | None] = [getattr(placement, "dim", None) for placement in tensor.placements]
+    first_copy = all(at == 0 for at, dim in zip(coordinate, dims, strict=True) if dim is None)
+    return int(tensor.device_mesh.mesh.min()), first_copy, dims
+
+
+def placements_of(shard_dims: list[int | None]) -> list[Shard | Replicate]:
+    return [Replicate() if dim is None else Shard(dim) for dim in shard_dims]
+
+
+def _share_of(shared: list[Piece], rank: int, world_size: int) -> list[Piece]:
+    """This rank's 1/N: some rows of each large tensor, and some of the small ones whole."""
+    large = sum(piece.chunk.length for piece in shared) / world_size / 4
+    loads = [0] * world_size
+    mine = []
+    for piece in sorted(shared, key=lambda piece: (-piece.chunk.length, piece.chunk.key)):
+        chunk = piece.chunk
+        if chunk.length > large and chunk.shape and chunk.shape[0] >= world_size:
+            height = chunk.shape[0]
+            start, stop = (height * part // world_size for part in (rank, rank + 1))
+            chunk.length = chunk.length // height * (stop - start)
+            chunk.offsets = (start, *chunk.offsets[1:])
+            chunk.sizes = (stop - start, *chunk.sizes[1:])
+            piece.rows = slice(start, stop)
+            mine.append(piece)
+        else:
+            holder = loads.index(min(loads))
+            loads[holder] += chunk.length
+            if holder == rank:
+                mine.append(piece)
+    return mine
+
+
+def view_of(raw: torch.Tensor, chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
+    """The chunk within a slot's bytes."""
+    if math.prod(chunk.sizes) == 0:
+        return torch.empty(chunk.sizes, dtype=dtype, device="cpu")
+    return raw[chunk.position : chunk.position + chunk.length].view(dtype).view(chunk.sizes)

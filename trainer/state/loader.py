@@ -1,0 +1,55 @@
+"""Copies saved tensors into one rank's live ones, resharding on the way."""
+
+from typing import Any
+
+import torch
+from torch.distributed import tensor as distributed
+from torch.distributed.tensor import DTensor
+
+from ftsup.trainer.state.codec import StatePath, dotted
+from ftsup.trainer.state.layout import RankState, local_offsets, local_part, placements_of
+from ftsup.trainer.state.saved import SavedState, StateMismatch
+
+
+class Loader:
+    def __init__(self, saved: SavedState, own: RankState, device: torch.device) -> None:
+        self._saved, self._device = saved, device
+        self._refs = {ref.path: ref for ref in own.refs}
+
+    def paths(self, name: str) -> list[StatePath]:
+        """Those of the tracked object `name`."""
+        return [path for path in self._refs if path[0] == name]
+
+    def has_distributed(self, name: str) -> bool:
+        return any(self._refs[path].shard_dims is not None for path in self.paths(name))
+
+    def fill(self, path: StatePath, target: torch.Tensor) -> None:
+        stored = self._saved.tensors[self._refs[path].key]
+        if stored.shape != target.shape or stored.dtype != target.dtype:
+            raise StateMismatch(
+                f"{dotted(path)} was saved as {stored.dtype} {list(stored.shape)} but is now "
+                f"{target.dtype} {list(target.shape)}. Undo the change, or start a new run"
+            )
+        stored.read_into(local_part(target), local_offsets(target))
+
+    def create(
+        self, path: StatePath, like: Any = None, reuse: Any = None, on_host: bool = False
+    ) -> torch.Tensor:
+        """A tensor with the saved value, laid out like `like` if that has its shape."""
+        ref = self._refs[path]
+        stored = self._saved.tensors[ref.key]
+        shape, dtype = stored.shape, stored.dtype
+        if isinstance(reuse, torch.Tensor) and (reuse.shape, reuse.dtype) == (shape, dtype):
+            target = reuse
+        elif isinstance(like, DTensor) and shape and like.shape == shape:
+            target = torch.empty_like(like, dtype=dtype, requires_grad=False)
+        elif isinstance(like, DTensor) and ref.shard_dims is not None:
+            mesh, placements = like.device_mesh, placements_of(ref.shard_dims)
+            target = distributed.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+        elif isinstance(like, torch.Tensor) and shape and like.shape == shape and not on_host:
+            target = torch.empty_like(like, dtype=dtype, requires_grad=False)
+        else:
+            device = self._device if ref.on_device and not on_host else "cpu"
+            target = torch.empty(shape, dtype=dtype, device=device)
+        self.fill(path, target)
+        return target

@@ -1,0 +1,137 @@
+"""Saved state, wherever it lies, readable by any rank of any world size."""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+import torch
+import xxhash
+
+from ftsup.protocol.errors import DoNotRetry
+from ftsup.protocol.snapshot import Snapshot, SnapshotMemory, slot_offset
+from ftsup.trainer.state.codec import dtype_name, dtype_named
+from ftsup.trainer.state.layout import STATE_FORMAT, Chunk, Layout, RankState, Values, view_of
+
+
+class StateMismatch(DoNotRetry):
+    """The saved state does not fit what the script tracks."""
+
+
+@dataclass
+class StoredChunk:
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    load: Callable[[], torch.Tensor]
+
+
+@dataclass
+class StoredTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    chunks: list[StoredChunk] = field(default_factory=list)
+
+    def read_into(self, target: torch.Tensor, offsets: tuple[int, ...]) -> None:
+        """Copy the box that starts at `offsets` and has the target's size. Never aliases."""
+        sizes = tuple(target.shape)
+        missing = target.numel()
+        for chunk in self.chunks:
+            if not missing:
+                break
+            if chunk.offsets == offsets and chunk.sizes == sizes:
+                target.copy_(chunk.load())
+                return
+            spans = [
+                (max(here, there), min(here + size, there + extent))
+                for here, size, there, extent in zip(
+                    offsets, sizes, chunk.offsets, chunk.sizes, strict=True
+                )
+            ]
+            if all(start < stop for start, stop in spans):
+                target[_box(spans, offsets)].copy_(chunk.load()[_box(spans, chunk.offsets)])
+                missing -= math.prod(stop - start for start, stop in spans)
+        if missing:
+            raise StateMismatch("the saved pieces of a tensor do not cover it")
+
+    def whole(self) -> torch.Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read_into(tensor, (0,) * len(self.shape))
+        return tensor
+
+    def in_order(self) -> Iterator[torch.Tensor]:
+        """Pieces whose bytes, one after another, are the whole tensor's."""
+        if all(chunk.sizes[1:] == self.shape[1:] for chunk in self.chunks):
+            for chunk in sorted(self.chunks, key=lambda chunk: chunk.offsets):
+                yield chunk.load()
+        else:
+            yield self.whole()
+
+
+def _box(spans: list[tuple[int, int]], origin: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(a - at, b - at) for (a, b), at in zip(spans, origin, strict=True))
+
+
+@dataclass
+class SavedState:
+    ranks: list[RankState] = field(default_factory=list)
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+
+    def add_chunk(self, chunk: Chunk, load: Callable[[], torch.Tensor]) -> None:
+        if chunk.key not in self.tensors:
+            self.tensors[chunk.key] = StoredTensor(chunk.shape, dtype_named(chunk.dtype))
+        self.tensors[chunk.key].chunks.append(StoredChunk(chunk.offsets, chunk.sizes, load))
+
+    def digest(self) -> str:
+        """A hash of the models and optimizers, whichever way they are cut into chunks."""
+        digest = xxhash.xxh3_128()
+        keys = {ref.key for rank in self.ranks for ref in rank.refs if ref.role != "other"}
+        for key in sorted(keys):
+            stored = self.tensors[key]
+            digest.update(f"{key} {dtype_name(stored.dtype)} {stored.shape}\n".encode())
+            for piece in stored.in_order():
+                if piece.numel():
+                    digest.update(piece.contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+
+@dataclass
+class SlotContent:
+    """One rank's share of a snapshot."""
+
+    layout: Layout
+    values: Values
+    mapping: mmap.mmap
+
+    def tensor(self, chunk: Chunk) -> torch.Tensor:
+        """It has a storage of its own size, as `torch.save` needs."""
+        dtype = dtype_named(chunk.dtype)
+        if not chunk.length:
+            return view_of(torch.empty(0), chunk, dtype)
+        count = math.prod(chunk.sizes)
+        flat = torch.frombuffer(self.mapping, dtype=dtype, count=count, offset=chunk.position)
+        return flat.view(chunk.sizes)
+
+    @property
+    def state(self) -> RankState:
+        return RankState(STATE_FORMAT, self.layout.refs, self.values)
+
+
+def map_snapshot(memory: SnapshotMemory, snapshot: Snapshot) -> list[SlotContent]:
+    contents = []
+    for rank, (slot, header) in enumerate(snapshot.slots):
+        mapping = mmap.mmap(memory.fd, header.total_bytes, offset=slot_offset(rank, slot))
+        values_at = header.tensor_bytes + header.layout_bytes
+        layout = msgspec.msgpack.decode(mapping[header.tensor_bytes : values_at], type=Layout)
+        values = msgspec.msgpack.decode(mapping[values_at:], type=Values)
+        contents.append(SlotContent(layout, values, mapping))
+    return contents
+
+
+def snapshot_state(contents: list[SlotContent]) -> SavedState:
+    saved = SavedState([content.state for content in contents])
+    for content in contents:
+        for chunk in content.layout.chunks:
+            saved.add_chunk(chunk, partial(content.tensor, chunk))
+    return saved

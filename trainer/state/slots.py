@@ -1,0 +1,125 @@
+"""One rank's three slots of snapshot memory, mapped and ready before they are needed."""
+
+import mmap
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
+
+import msgspec
+import torch
+
+from ftsup.protocol.snapshot import SLOTS, SnapshotMemory, slot_offset
+from ftsup.trainer.state.codec import dtype_named
+from ftsup.trainer.state.finite import checked
+from ftsup.trainer.state.layout import Plan, view_of
+
+# Room for the layout and the values, so that a slot seldom has to grow.
+_SLACK_BYTES = 256 << 10
+
+
+class Slot:
+    """A mapping of one slot, with its pages present and, on CUDA, pinned."""
+
+    def __init__(self, fd: int, offset: int, size: int, device: torch.device) -> None:
+        if os.fstat(fd).st_size < offset + size:
+            raise OSError("snapshot memory cannot hold this much")
+        if hasattr(os, "posix_fallocate"):
+            # Otherwise a full /dev/shm would show as SIGBUS in the middle of a copy.
+            os.posix_fallocate(fd, offset, size)
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        self.mapping = mmap.mmap(fd, size, flags, offset=offset)
+        if hasattr(mmap, "MADV_DONTFORK"):
+            self.mapping.madvise(mmap.MADV_DONTFORK)
+        self.raw = torch.frombuffer(self.mapping, dtype=torch.uint8)
+        self.pinned = False
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            # Where pinning fails, copies are still right, only slower.
+            self.pinned = (
+                int(torch.cuda.cudart().cudaHostRegister(self.raw.data_ptr(), size, 1)) == 0
+            )
+        self.plan: Plan | None = None
+        self.views: list[torch.Tensor] = []
+        self.finite_regions: list[torch.Tensor] = []
+        self.layout_bytes = 0
+
+    def unpin(self) -> None:
+        if self.pinned:
+            torch.cuda.cudart().cudaHostUnregister(self.raw.data_ptr())
+
+    def arrange(self, plan: Plan, layout: bytes) -> None:
+        """Lay the slot out for `plan`. Its header must be clear."""
+        if self.plan is plan:
+            return
+        self.plan, self.layout_bytes = plan, len(layout)
+        self.mapping[plan.total_bytes : plan.total_bytes + len(layout)] = layout
+        chunks = plan.layout.chunks
+        self.views = [view_of(self.raw, chunk, dtype_named(chunk.dtype)) for chunk in chunks]
+        ends = [chunk.position for chunk in chunks[1:]] + [plan.total_bytes]
+        for chunk, end in zip(chunks, ends, strict=False):
+            # Gaps lie within the regions that are checked, so old bytes must not stay there.
+            start = chunk.position + chunk.length
+            self.mapping[start:end] = bytes(end - start)
+        self.finite_regions = []
+        base = self.raw.data_ptr()
+        for dtype, group in groupby(checked(plan.pieces, self.views), lambda view: view.dtype):
+            views = list(group)
+            start, end = views[0].data_ptr() - base, views[-1].data_ptr() - base + views[-1].nbytes
+            self.finite_regions.append(self.raw[start:end].view(dtype))
+
+
+class Slots:
+    def __init__(self, memory: SnapshotMemory, rank: int, device: torch.device) -> None:
+        self._memory, self._rank, self._device = memory, rank, device
+        self._mapper = ThreadPoolExecutor(1, "ftsup-slots")
+        self._slots: dict[int, Future[Slot]] = {}
+        self._sizes: dict[int, int] = {}
+        self._encoded: tuple[Plan, bytes] | None = None
+
+    def prepare(self, tensor_bytes: int, good_step: int | None) -> None:
+        """Start mapping, in the order of use: the first touch costs many times a copy."""
+        for index in self._by_preference(good_step):
+            self._reserve(index, tensor_bytes + _SLACK_BYTES)
+
+    def wait(self) -> None:
+        for future in self._slots.values():
+            future.exception()
+
+    def choose(self, good_step: int | None) -> int:
+        return self._by_preference(good_step)[0]
+
+    def _by_preference(self, good_step: int | None) -> list[int]:
+        """Empty slots, then the oldest, and last those that must not be overwritten."""
+        kept = (good_step, self._memory.lease())
+
+        def key(index: int) -> tuple[bool, int]:
+            header = self._memory.header(self._rank, index)
+            return (False, -1) if header is None else (header.step in kept, header.step)
+
+        return sorted(range(SLOTS), key=key)
+
+    def is_ready(self, index: int, plan: Plan) -> bool:
+        return self._sizes.get(index, 0) >= plan.total_bytes and self._slots[index].done()
+
+    def open(self, index: int, plan: Plan, values_bytes: int) -> Slot:
+        """Clear the slot's header and make it fit. Raises OSError where memory is short."""
+        if self._encoded is None or self._encoded[0] is not plan:
+            self._encoded = plan, msgspec.msgpack.encode(plan.layout)
+        layout = self._encoded[1]
+        self._memory.set_header(self._rank, index, None)
+        needed = plan.total_bytes + len(layout) + values_bytes
+        if self._sizes.get(index, 0) < needed:
+            self._reserve(index, needed + values_bytes + _SLACK_BYTES)
+        slot = self._slots[index].result()
+        slot.arrange(plan, layout)
+        return slot
+
+    def _reserve(self, index: int, size: int) -> None:
+        if self._sizes.get(index, 0) < size:
+            self._sizes[index] = size
+            self._slots[index] = self._mapper.submit(self._map, index, size, self._slots.get(index))
+
+    def _map(self, index: int, size: int, old: Future[Slot] | None) -> Slot:
+        if old is not None and old.exception() is None:
+            old.result().unpin()
+        return Slot(self._memory.fd, slot_offset(self._rank, index), size, self._device)
