@@ -49,6 +49,8 @@ class RunState:
         self.standby: ev.StandbyChanged | None = None
         self.interval: ev.IntervalChanged | None = None
         self.sample: ev.RanksSampled | None = None
+        self.peak_memory_bytes = 0
+        """The most that any rank has reported."""
         self.phase: ev.PhaseStarted | None = None
         self.activity = "starting"
         """`starting`, `training`, `restarting`, `restoring`, `ending` or `ended`."""
@@ -287,6 +289,7 @@ class RunState:
                     self._add_metrics(event.step, event.metrics)
             case ev.RanksSampled():
                 self.sample = event
+                self.peak_memory_bytes = max([self.peak_memory_bytes, *event.memory_bytes])
             case ev.FaultInjected():
                 self.injections.append(event)
                 if event.kind in SYMPTOMS:

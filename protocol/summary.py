@@ -53,6 +53,7 @@ class Summary(msgspec.Struct, kw_only=True):
     eta_s: float | None
     tokens_per_s: float | None
     mfu: float | None
+    peak_memory_bytes: int | None
     wall_s: float
     goodput: float | None
     time_s: dict[str, float]
@@ -105,6 +106,7 @@ def summarize(run: RunState, alive: bool) -> Summary:
         eta_s=eta_s,
         tokens_per_s=tokens_per_s,
         mfu=mfu,
+        peak_memory_bytes=run.peak_memory_bytes or None,
         wall_s=run.wall_s,
         goodput=run.goodput(),
         time_s=run.time_s(),

@@ -10,6 +10,7 @@ from rich.text import Text
 from ftsup.protocol.fold import Incident, RunState
 from ftsup.protocol.summary import Cost, Summary
 from ftsup.protocol.text import count
+from ftsup.protocol.units import format_bytes
 from ftsup.tui import bars, waterfall, words
 from ftsup.tui.theme import BUCKET_MEANINGS, CHECKPOINT, FAULT, PRINTED, Palette
 
@@ -63,6 +64,7 @@ class PostMortem:
             figures.append(("MFU × goodput", words.percent(summary.mfu * summary.goodput), factors))
         if summary.loss is not None:
             figures.append(("loss", words.number(summary.loss), f"at step {summary.step - 1:,}"))
+        figures += self._training_figures()
         if summary.checkpoint_step is not None:
             commits = f"{len(run.commits):,} committed in all"
             figures.append(("checkpoint", f"step {summary.checkpoint_step:,}", commits))
@@ -78,6 +80,20 @@ class PostMortem:
                 figures.append(("money lost", faults, "to faults, not counting lost work"))
             else:
                 figures.append(("money lost", words.money(cost.lost), f"{faults} of it to faults"))
+        return figures
+
+    def _training_figures(self) -> list[tuple[str, str, str]]:
+        """What the GPT-2 trainer logs; any script that uses the same names gets them too."""
+        figures, latest = [], self.run.latest_metrics
+        for name, label in (("val_loss", "validation loss"), ("grad_norm", "gradient norm")):
+            if name in latest:
+                figures.append((label, words.number(latest[name]), "the last logged"))
+        if "comm_s" in latest:
+            exposed = words.duration(latest.get("comm_exposed_s"))
+            remark = f"in the last profiled step, {exposed} of it not hidden"
+            figures.append(("communication", words.duration(latest["comm_s"]), remark))
+        if peak := self.summary.peak_memory_bytes:
+            figures.append(("peak memory", format_bytes(peak), "on one rank"))
         return figures
 
     def consequences(self, incident: Incident) -> list[str]:

@@ -10,6 +10,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from ftsup.cli.app import app
+from ftsup.protocol import events as ev
 from ftsup.protocol.errors import UsageError
 from ftsup.protocol.eventlog import fold_log
 from ftsup.protocol.summary import cost_of, summarize
@@ -125,3 +126,13 @@ def test_a_second_lost_in_a_day_shows_as_a_sliver():
     run = Story().steps(11, dt=3600).fault("crash", 0).recover().steps(13, dt=3600).fold()
     (strip,) = bars.strip(run, run.wall_s, 80, 1, DARK)
     assert strip.plain == "█" * 36 + "▁" + "█" * 43
+
+
+def test_the_trainers_measures_are_reported(tmp_path):
+    metrics = {"val_loss": 3.25, "grad_norm": 0.75, "comm_s": 0.159, "comm_exposed_s": 0.118}
+    story = Story().steps(3).add(ev.MetricsLogged, 2, metrics).sample()
+    story.add(ev.RanksSampled, [0.9] * 4, [1000] * 4).write(tmp_path)
+    text = " ".join(ftsup("report", tmp_path).split())
+    assert "validation loss 3.25 " in text and "gradient norm 0.75 " in text
+    assert "communication 159 ms in the last profiled step, 118 ms of it not hidden" in text
+    assert "peak memory 300.0 MB" in text
