@@ -1,7 +1,5 @@
 """A GPT-2 small enough for tests, trained without a supervisor."""
 
-import json
-
 import torch
 import torch.distributed as dist
 
@@ -45,9 +43,3 @@ def curve(trainer: Trainer) -> dict[str, list[float]]:
         losses.append(mean_over_ranks(loss))
         norms.append(norm.item())
     return {"loss": losses, "grad_norm": norms}
-
-
-def write_config(path, **settings):
-    lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
-    path.write_text("\n".join(["[train]", *lines, ""]))
-    return path

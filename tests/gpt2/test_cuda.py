@@ -13,10 +13,7 @@ from ftsup.trainer.gpt2.settings import load_recipe
 from ftsup.trainer.gpt2.step import Trainer
 from tests.gpt2.small import curve, small_trainer
 
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
-]
+pytestmark = pytest.mark.cuda
 # A vocabulary that is no multiple of 64 takes the padded path.
 SETTINGS = {"vocab_size": 259, "micro_batch_size": 6}
 

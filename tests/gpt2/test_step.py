@@ -71,10 +71,13 @@ def test_steps_equal_a_textbook_loop():
 
 
 def test_the_gradient_norm_is_accurate_over_a_large_embedding():
-    trainer, twin = (small_trainer(vocab_size=50257, n_embd=64, batch_size=2) for _ in range(2))
-    twin.model(*trainer.batches[0][0][:2]).backward()
-    exact = torch.cat([p.grad.flatten().double() for p in twin.model.parameters()]).norm()
-    assert trainer.train_step(0)[1].item() == pytest.approx(exact.item(), rel=2e-5)
+    trainer = small_trainer(vocab_size=50257, n_embd=256, batch_size=1)
+    # A few large rows, and many small ones that a running fp32 sum would round away.
+    gradient = torch.full((50257, 256), 1.0)
+    gradient[:100] = 300.0
+    trainer.model.wte.weight.register_hook(lambda _: gradient.clone())
+    exact = gradient.double().norm().item()
+    assert trainer.train_step(0)[1].item() == pytest.approx(exact, rel=5e-4)
 
 
 def test_the_three_formats_give_identical_losses(tmp_path):
