@@ -27,6 +27,10 @@ EXAMPLES = {
     "hang": ("--fault hang:2@40", {"hang"}),
     "nan": ("--fault nan:1@40", {"nan"}),
     "straggler": ("--fault slow:1@30", {"straggler"}),
+    "mixed": (
+        "--steps 120 --fault crash:1@40 --fault nan:3@70 --fault hang:2@105",
+        {"crash", "nan", "hang"},
+    ),
     # A slot that is at fault three times in a row is taken out of use.
     "shrink": ("--min-ranks 3 --fault crash:3@20 --fault crash:3@30 --fault crash:3@40", {"crash"}),
 }

@@ -1,4 +1,4 @@
-"""Make the README's picture: the dashboard on a recorded run, just after a recovery.
+"""Make the README's picture: the dashboard on a recorded run, at the end of a recovery.
 
     python scripts/screenshot.py
     python scripts/screenshot.py --log runs/examples/nan/events.jsonl --size 80x24 --out nan.png
@@ -63,11 +63,13 @@ def write_picture(svg: str, out: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--log", type=Path, default=ROOT / "runs/examples/crash/events.jsonl")
+    parser.add_argument("--log", type=Path, default=ROOT / "runs/examples/mixed/events.jsonl")
     parser.add_argument("--out", type=Path, default=ROOT / "docs/images/dashboard.png")
-    parser.add_argument("--size", default="132x38", help="columns and rows")
+    parser.add_argument("--size", default="140x44", help="columns and rows")
     parser.add_argument("--theme", choices=["dark", "light"], default="dark")
-    parser.add_argument("--after", type=float, default=0.5, help="seconds after the last recovery")
+    parser.add_argument(
+        "--after", type=float, default=-0.001, help="seconds after the last recovery"
+    )
     args = parser.parse_args()
     columns, rows = map(int, args.size.split("x"))
     write_picture(asyncio.run(capture(args.log, (columns, rows), args.theme, args.after)), args.out)

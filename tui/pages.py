@@ -38,7 +38,7 @@ _ROLES = {
     "waiting": "waits for another rank",
     "starting": "starting or restoring",
     "running": f"running; {FORMER_CULPRIT} or a red number if it has been at fault",
-    "idle": "exited",
+    "exited": "is gone",
 }
 
 
@@ -80,7 +80,8 @@ def rank_pages(view: View, run_dir: RunDir | None) -> list[Page]:
     now = run.generation.generation if run.generation else 0
     then = now if incident is None or incident.generation is None else incident.generation
     if run_dir is not None and os.path.isfile(stack := run_dir.rank_stack(then, rank)):
-        pages.append(file_page(f"Stack, gen {then}", stack, False))
+        # The main thread comes last in a dump.
+        pages.append(file_page(f"Stack, gen {then}", stack, True))
     for generation in dict.fromkeys([then, now] if pages else [now, then]):
         path = run_dir.rank_log(generation, rank) if run_dir else None
         pages.append(file_page(f"Log, gen {generation}", path, True))

@@ -12,7 +12,7 @@ _LIVE_ROLES = {
     "waiting": "waiting",
     "stopped": "suspect",
     "silent": "suspect",
-    "exited": "idle",
+    "exited": "exited",
 }
 
 
@@ -54,7 +54,7 @@ def list_ranks(run: RunState, alive: bool, status: Status | None) -> list[Rank]:
 def _from_log(run: RunState, alive: bool) -> list[Rank]:
     role, state, phase = "starting", run.activity, None
     if run.ended is not None or not alive:
-        role, state = "idle", "exited" if run.ended else "lost"
+        role, state = "exited", "exited" if run.ended else "lost"
     elif run.activity == "training":
         role, state = "running", "running"
         phase = "redo" if run.recovering else "step" if run.reports_steps else None

@@ -90,5 +90,5 @@ ROLES = {
     "waiting": ("○", "warn"),
     "starting": ("↻", "muted"),
     "running": ("●", "good"),
-    "idle": ("·", "muted"),
+    "exited": ("·", "muted"),
 }

@@ -9,7 +9,7 @@ from ftsup.tui.theme import Palette
 PHASES = ("detect", "restart", "restore", "redo")
 _LABEL_WIDTH, _FIGURE_WIDTH = 8, 9
 # Redone steps are the ones that survive, so they have the colour of productive time.
-_BUCKETS = {"redo": "productive", "step": "productive", "waiting": "detect"}
+_BUCKETS = {"redo": "productive", "work": "productive", "waiting": "detect"}
 
 Parts = list[tuple[str, float]]
 
@@ -25,7 +25,7 @@ def parts_of(incident: Incident, now: float) -> Parts:
     added_s, step_s = incident.opened.cost_per_step_s, incident.step_time_s
     if added_s is None or step_s is None or not 0 < added_s < step_s:
         return []
-    return [("step", step_s - added_s), ("waiting", added_s)]
+    return [("work", step_s - added_s), ("waiting", added_s)]
 
 
 def draw(incident: Incident, now: float, width: int, palette: Palette) -> list[Text]:

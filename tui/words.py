@@ -54,7 +54,7 @@ def money(amount: float) -> str:
 
 def clock(seconds: float) -> str:
     """Time since the start of the run, as on a stopwatch."""
-    minutes, rest = divmod(int(max(seconds, 0.0) * 10), 600)
+    minutes, rest = divmod(round(max(seconds, 0.0) * 10), 600)
     if minutes >= 60:
         return f"{minutes // 60}:{minutes % 60:02d}:{rest // 10:02d}"
     return f"{minutes}:{rest // 10:02d}.{rest % 10}"

@@ -1,9 +1,15 @@
+import math
 import shutil
+
+import msgspec
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ftsup.protocol.rundir import RunDir
 from ftsup.tui.live import Live
+from ftsup.tui.replay import Replay
+from tests.harness import PATIENCE_S, wait_until
 from tests.stories import Story
-from tests.tui.driver import in_loop, watch
+from tests.tui.driver import LARGE, in_loop, watch
 
 
 @in_loop
@@ -23,3 +29,40 @@ async def test_it_follows_a_log_through_a_resume_and_a_replacement(tmp_path):
         await viewer.sees("cannot read", "step 40/40")
         Story(name="other").steps(2).write(run.path)
         await viewer.sees("other", "step 2/40", "No faults")
+
+
+@in_loop
+async def test_a_hang_injected_by_keys_into_a_real_run(run):
+    # With a fixed limit, a busy machine cannot add an incident of its own.
+    settings = {"hang_timeout": "5m", "timeouts": {"stopped": "2s"}, "on_straggler": "ignore"}
+    run.start(*run.small(2, 1_000_000, standby="warm", tensorboard=True, **settings))
+    run_dir = RunDir(run.dir)
+
+    async with watch(Live(run_dir), read_only=True) as viewer:
+        await viewer.sees("LIVE", "● TRAINING", "beat", timeout_s=PATIENCE_S)
+        await viewer.press("x", "y")
+        assert "Stop" not in viewer.text
+
+    async with watch(Live(run_dir), LARGE) as viewer:
+        await viewer.sees("LIVE", "2 running", "i Inject", timeout_s=PATIENCE_S)
+        await viewer.press("x", "n", "j", "i", "j", "j", "enter")
+        await viewer.sees("Inject hang into rank 1 of run?")
+        assert not run.events("fault_injected") and not run.events("shutdown_started")
+        await viewer.press("y")
+        await viewer.sees("hang on rank 1", "recovered in", "from memory", timeout_s=PATIENCE_S)
+        await viewer.press("s", "y")
+        await viewer.sees("committed", timeout_s=PATIENCE_S)
+        await viewer.press("x", "y")
+        await viewer.sees("■ STOPPED", "NOT RUNNING", timeout_s=PATIENCE_S)
+        seen_live = viewer.app.dashboard.view.frame.summary
+
+    wait_until(lambda: not run_dir.is_live())
+    replay = Replay(run_dir.events)
+    replay.seek(math.inf)
+    while replay.load():
+        pass
+    assert replay.frame().summary == seen_live
+    report = run.report()
+    assert msgspec.to_builtins(seen_live).items() <= report.items()
+    exported = EventAccumulator(str(run.dir / "tensorboard"), {"scalars": 0}).Reload()
+    assert [point.step for point in exported.Scalars("loss")] == list(range(report["step"]))

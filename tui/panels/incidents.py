@@ -27,7 +27,7 @@ class Recovery(Panel):
         rows = waterfall.draw(incident, frame.now, width, palette)
         outcome = _outcome(frame.run, incident, width, palette)
         room = height - len(rows) - len(outcome)
-        evidence = _wrap(incident.opened.evidence, width, min(max(room, 1), 4 if height > 8 else 2))
+        evidence = _wrap(incident.opened.evidence, width, min(max(room, 1), 4))
         room -= len(evidence)
         gap = [Text()] if room >= 2 and height > 8 else []
         lines = [*evidence, *gap, *rows, *gap, *outcome]
@@ -62,7 +62,10 @@ class Recovery(Panel):
 
 
 def _wrap(text: str, width: int, rows: int, style: str = "") -> list[Text]:
-    lines = textwrap.wrap(words.one_line(text), max(width, 8), max_lines=rows, placeholder=" …")
+    wrapper = textwrap.TextWrapper(
+        max(width, 8), max_lines=rows, placeholder=" …", break_on_hyphens=False
+    )
+    lines = wrapper.wrap(words.one_line(text))
     return [Text(line, style) for line in lines]
 
 
@@ -90,7 +93,7 @@ class Incidents(Panel):
             return [Text("None", palette.muted)]
         lost_s = sum(incident.lost_s for incident in view.frame.summary.incidents)
         number = f"{len(run.incidents):,}, " if width >= 30 else ""
-        total = f"  {number}{words.duration(lost_s)} lost"
+        total = f"  {number}{words.duration(lost_s)} lost" if lost_s else f"  {len(run.incidents)}"
         self.set_title("Incidents", (total, palette.text))
         self._shown = window(len(run.incidents), selected, height)
         lines = [_incident_row(run, run.incidents[i], width, palette) for i in self._shown]
@@ -115,8 +118,11 @@ def _incident_row(run: RunState, incident: Incident, width: int, palette: Palett
             left.append(f", {incident.ranks_before} → {incident.ranks_after} ranks")
     else:
         left.append(words.kind(opened.kind) + ("" if opened.rank is None else f" r{opened.rank}"))
-        left.append("" if incident.step is None else f" @{incident.step}", palette.muted)
+        fits = incident.step is not None and len(left) + len(str(incident.step)) + 9 <= width
+        left.append(f" @{incident.step}" if fits else "", palette.muted)
         verdict = {"restart": "…", "warn": ""}.get(opened.action, words.label(opened.action))
+        if opened.action == "warn" and opened.cost_per_step_s is not None:
+            verdict = f"+{words.duration(opened.cost_per_step_s)}"
         if incident.recovered_t is not None:
             verdict = words.duration(incident.recovered_t - incident.fault_t)
     return spread(left, Text.assemble((verdict, palette.level(level))), width)

@@ -27,17 +27,27 @@ def _columns(ranks: list[Rank], width: int) -> list[Column]:
         ("step", step_width, lambda r: words.NONE if r.step is None else f"{r.step:,}"),
         ("beat", 6, lambda r: words.duration(r.heartbeat_age_s)),
         ("time", 6, lambda r: words.duration(r.step_time_s)),
-        ("memory", 8, lambda r: format_bytes(r.memory_bytes) if r.memory_bytes else words.NONE),
+        ("memory", 6, _memory),
         ("faults", 6, lambda r: str(r.faults or words.NONE)),
         ("pid", 7, lambda r: str(r.pid or words.NONE)),
         ("host", -12, lambda r: words.one_line(r.host or words.NONE, 40)),
     ]
+    if width < 84:
+        del columns[-2:]
     if all(rank.heartbeat_age_s is None for rank in ranks):
         del columns[3]
     while columns and 6 + sum(abs(size) + 1 for _, size, _ in columns) > width:
         columns.pop()
     spare = (width - 6 - sum(abs(size) + 1 for _, size, _ in columns)) // max(len(columns), 1)
     return [(name, size + (spare if size > 0 else -spare), cell) for name, size, cell in columns]
+
+
+def _memory(rank: Rank) -> str:
+    """In six characters, as in `329 MB` and `8.1 GB`."""
+    if not rank.memory_bytes:
+        return words.NONE
+    number, unit = format_bytes(rank.memory_bytes).split()
+    return f"{number if len(number) <= 3 else number.partition('.')[0]} {unit}"
 
 
 def _cell(text: str, size: int, after_figure: bool) -> Text:
@@ -155,5 +165,5 @@ def _grid_shape(ranks: int, width: int, rows: int) -> tuple[int, int, int, int]:
 def _worst(ranks: list[Rank]) -> tuple[str, str]:
     """A recovery is over in a moment, so a rank that has been at fault stays marked."""
     worst = min(ranks, key=lambda rank: (_URGENCY[rank.role], -rank.faults))
-    was_at_fault = worst.faults and worst.role in ("running", "idle")
+    was_at_fault = worst.faults and worst.role in ("running", "exited")
     return (FORMER_CULPRIT, "warn") if was_at_fault else ROLES[worst.role]
