@@ -99,11 +99,11 @@ def test_plain_python_runs_the_same_loop(run):
     assert f"loss on rank 0 {curve(small_trainer())['loss'][0]:.3f}"[:-1] in done.stdout
 
 
-def assert_a_crash_leaves_no_trace(new_run, step, train):
+def assert_a_crash_leaves_no_trace(new_run, step, **settings):
     reports = []
     for name, faults in (("undisturbed", []), ("crashed", [f"crash:2@{step}"])):
         run = new_run(name)
-        process = run.popen(*run.config(nproc_per_node=4, device="cpu", faults=faults, train=train))
+        process = run.popen(*run.config(nproc_per_node=4, device="cpu", faults=faults, **settings))
         assert process.wait() == 0, run.logs()
         reports.append(run.report())
         shutil.rmtree(run.dir / "checkpoints")
@@ -123,7 +123,7 @@ def test_gpt2_recovers_bit_for_bit(new_run, encoding, tmp_path, strategy):
     tokens = np.array(encoding.encode_ordinary(standard_library()[:50_000].decode(errors="ignore")))
     train = {"model": "gpt2", "strategy": strategy, "steps": 5, "batch_size": 4, "seq_len": 32}
     train["data"] = str(write_shard(tmp_path / "train.bin", tokens))
-    run = assert_a_crash_leaves_no_trace(new_run, 3, train)
+    run = assert_a_crash_leaves_no_trace(new_run, 3, train=train, standby="warm")
     assert run.events("checkpoint_committed")[-1]["bytes"] > 12 * 124_439_808
 
 
@@ -132,5 +132,5 @@ def test_gpt2_recovers_bit_for_bit(new_run, encoding, tmp_path, strategy):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_a_compiled_model_recovers_bit_for_bit(new_run, strategy):
     train = {"model": "tiny", "strategy": strategy, "steps": 30, "compile": True, "dropout": 0.1}
-    run = assert_a_crash_leaves_no_trace(new_run, 20, train)
+    run = assert_a_crash_leaves_no_trace(new_run, 20, train=train)
     assert ", compiled" in run.logs()

@@ -9,7 +9,13 @@ from ftsup.protocol.errors import UsageError
 from ftsup.protocol.train_config import TrainConfig
 from ftsup.trainer.data.corpus import Corpus, open_corpus
 from ftsup.trainer.data.tokenizer import BYTE_VOCAB_SIZE, GPT2_VOCAB_SIZE
-from ftsup.trainer.gpt2.execution import choose, memory_warning, missing_for_compile
+from ftsup.trainer.gpt2.execution import (
+    Execution,
+    choose,
+    estimate_bytes,
+    memory_warning,
+    missing_for_compile,
+)
 from ftsup.trainer.gpt2.pretrained import adopt
 from ftsup.trainer.gpt2.recipe import Device, Recipe, either, fill_defaults
 
@@ -21,6 +27,8 @@ class Plan:
     identity: dict[str, str]
     """All that must stay the same for a resume to be right."""
     notices: list[str]
+    rank_memory_bytes: int
+    """An estimate of one rank's peak, without snapshots. A hot standby needs as much again."""
 
 
 def resolve(
@@ -33,8 +41,8 @@ def resolve(
 
     if train.compile and (missing := missing_for_compile(device)):
         raise UsageError(f"compile = true needs {missing}; install it, or turn compile off")
-    notices = _data_notices(recipe, corpus)
-    notices += _machine_notices(recipe, device, world_size, device_memory_bytes)
+    how = choose(recipe, device, world_size, device_memory_bytes if device == "cuda" else None)
+    notices = _data_notices(recipe, corpus) + _machine_notices(recipe, how, device_memory_bytes)
 
     identity = {
         "model": recipe.train.model,
@@ -45,7 +53,8 @@ def resolve(
         "shuffle": recipe.train.shuffle,
         "data": corpus.train.fingerprint(),
     }
-    return Plan(recipe.train, {key: str(value) for key, value in identity.items()}, notices)
+    as_text = {key: str(value) for key, value in identity.items()}
+    return Plan(recipe.train, as_text, notices, estimate_bytes(recipe, how))
 
 
 def load_recipe(train: TrainConfig, device: Device) -> tuple[Recipe, Corpus]:
@@ -95,17 +104,14 @@ def _data_notices(recipe: Recipe, corpus: Corpus) -> list[str]:
     return notices
 
 
-def _machine_notices(
-    recipe: Recipe, device: Device, world_size: int, memory_bytes: int | None
-) -> list[str]:
-    train, notices = recipe.train, []
-    how = choose(recipe, device, world_size, memory_bytes if device == "cuda" else None)
+def _machine_notices(recipe: Recipe, how: Execution, memory_bytes: int | None) -> list[str]:
+    train, device, notices = recipe.train, how.device, []
     if train.model != "tiny":
         notices.append(f"a step is {recipe.batch_size:,} × {recipe.seq_len:,} tokens: {how}")
         if device == "cuda" and train.compile is None and (lack := missing_for_compile(device)):
             notices.append(f"training is slower without torch.compile, which needs {lack}")
     if device == "cpu" and memory_bytes is None:
-        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world_size
+        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // how.world_size
     if memory_bytes and (warning := memory_warning(recipe, how, memory_bytes)):
         notices.append(warning)
     return notices
