@@ -84,6 +84,8 @@ class DevicesChecked:
     """The reason, by device."""
     busy: frozenset[int] = frozenset()
     """Devices that other programs use, and which are therefore no spares."""
+    warnings: tuple[str, ...] = ()
+    """Findings that take no device out of use."""
 
 
 @dataclass(frozen=True)

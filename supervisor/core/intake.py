@@ -84,6 +84,8 @@ class Intake:
                     live.note_stacks(happened.stacks)
             case inputs.DevicesChecked():
                 self.checked = happened
+                for warning in happened.warnings:
+                    self._out.warn(warning)
             case inputs.ForksPrepared():
                 self._standby.note_forks(happened.problem)
             case inputs.MemoryMeasured():

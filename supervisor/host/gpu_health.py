@@ -1,25 +1,232 @@
-"""Whether the job's GPUs are still fit to use, as NVML sees them."""
+"""Whether the job's GPUs are still fit to use, as NVML sees them.
 
+A GPU is broken only on the driver's own word. A query that is not supported, fails or does not
+return is at most a warning, since a wrong eviction can stop a healthy job.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ftsup.protocol.text import count
 from ftsup.supervisor.core.inputs import DevicesChecked
+from ftsup.supervisor.host import xids
 from ftsup.supervisor.host.gpus import Gpu
+
+# The first check may have to wake the driver. Later ones hold up a recovery.
+FIRST_PATIENCE_S, PATIENCE_S = 8.0, 2.0
+_MOST_EVENTS = 1000
+# More than the driver and a desktop take. In a container it is the only sign of other programs.
+_BUSY_BYTES = 2 << 30
 
 
 class GpuHealth:
     def __init__(self, gpus: list[Gpu]) -> None:
-        self._gpus = gpus
+        self.monitors = [Monitor(gpu) for gpu in gpus]
+        self._patience_s = FIRST_PATIENCE_S
+        self._lock = threading.Lock()
 
     def check(self) -> DevicesChecked:
-        """Called at the start and after each fault, from a thread: NVML can block."""
+        """Call at the start and after each fault, from a thread. It never raises, and is bounded.
+
+        A broken GPU stays broken; each warning is returned once.
+        """
+        with self._lock:
+            deadline = time.monotonic() + self._patience_s
+            self._patience_s = PATIENCE_S
+            for monitor in [each for each in self.monitors if each.begin()]:
+                monitor.wait(deadline)
+            return DevicesChecked(
+                {each.gpu.index: each.broken for each in self.monitors if each.broken},
+                frozenset(each.gpu.index for each in self.monitors if each.busy),
+                tuple(text for each in self.monitors for text in each.take_warnings()),
+            )
+
+
+class _Broken(Exception):
+    pass
+
+
+class Monitor:
+    """One GPU, examined in a thread of its own: a call into a sick driver may never return."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.broken: str | None = None if gpu.uuid else "the driver cannot reach it"
+        self.busy = False
+        """Also set while nothing is known of it, which makes it no spare either."""
+        self.unsupported: set[str] = set()
+        """What this GPU does not report."""
+        self._warnings: deque[str] = deque()
+        self._said: set[str] = set()
+        self._thread: threading.Thread | None = None
+        self._handle: Any = None
+        self._board: Any = None
+        """The whole GPU, where `_handle` is a MIG instance."""
+        self._events: Any = None
+        self._ecc_errors: int | None = None
+        self._repair_pending: bool | None = None
+
+    def begin(self) -> bool:
+        """Says whether an examination has begun."""
+        if self.broken or (self._thread is not None and self._thread.is_alive()):
+            return False
+        self._thread = threading.Thread(target=self._examine_safely, daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self._give_up(str(error))
+            return False
+        return True
+
+    def wait(self, deadline: float) -> None:
+        assert self._thread is not None
+        self._thread.join(max(deadline - time.monotonic(), 0.0))
+        if self._thread.is_alive():
+            self._give_up("the driver does not answer")
+
+    def take_warnings(self) -> list[str]:
+        return [self._warnings.popleft() for _ in range(len(self._warnings))]
+
+    def _warn(self, text: str, once: bool = False) -> None:
+        if not (once and text in self._said):
+            self._warnings.append(f"GPU {self.gpu.index} {text}")
+        if once:
+            self._said.add(text)
+
+    def _give_up(self, why: str) -> None:
+        self.busy = True
+        self._warn(f"could not be checked: {why}", once=True)
+
+    def _examine_safely(self) -> None:
+        try:
+            if self._board is None:
+                self._open()
+            contained = self._read_xids()
+            self._read_ecc(contained)
+            self._read_repairs(contained)
+            self._read_use()
+        except _Broken as reason:
+            self.broken = str(reason)
+        except Exception as error:
+            self._give_up(str(error) or type(error).__name__)
+
+    def _ask(self, what: str, query: Callable[..., Any], *args: object) -> Any:
+        """The answer, or None if there is none."""
+        import pynvml
+
+        try:
+            return query(*args)
+        except pynvml.NVMLError as error:
+            _raise_if_gone(error.value)
+            if error.value in (
+                pynvml.NVML_ERROR_NOT_SUPPORTED,
+                pynvml.NVML_ERROR_NO_PERMISSION,
+                pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+            ):
+                self.unsupported.add(what)
+            elif error.value != pynvml.NVML_ERROR_TIMEOUT:
+                self._warn(f"did not report {what}: {error}", once=True)
+            return None
+
+    def _open(self) -> None:
         import pynvml
 
         pynvml.nvmlInit()
-        broken, busy = {}, set()
-        for gpu in self._gpus:
-            try:
-                handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
-                if pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
-                    busy.add(gpu.index)
-            except pynvml.NVMLError as error:
-                if error.value == pynvml.NVML_ERROR_GPU_IS_LOST or not gpu.uuid:
-                    broken[gpu.index] = "it has fallen off the bus"
-        return DevicesChecked(broken, frozenset(busy))
+        try:
+            board = self._handle = pynvml.nvmlDeviceGetHandleByUUID(self.gpu.uuid)
+        except pynvml.NVMLError as error:
+            _raise_if_gone(error.value)
+            if error.value == pynvml.NVML_ERROR_NOT_FOUND:
+                raise _Broken("the driver no longer lists it") from None
+            raise
+        if self.gpu.uuid.startswith("MIG-"):
+            board = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(board)
+        self._events = self._ask("Xids", _subscribe, board)
+        self._board = board
+
+    def _read_xids(self) -> bool:
+        """Says whether the driver has contained a memory error since the last look."""
+        import pynvml
+
+        seen: dict[int, None] = {}
+        try:
+            for _ in range(0 if self._events is None else _MOST_EVENTS):
+                event = self._ask("Xids", pynvml.nvmlEventSetWait_v2, self._events, 1)
+                if event is None:
+                    break
+                seen[int(event.eventData)] = None
+        except _Broken:
+            # An Xid tells more than that the GPU is gone.
+            if not any(map(xids.is_fatal, seen)):
+                raise
+        if fatal := [xid for xid in seen if xids.is_fatal(xid)]:
+            raise _Broken(xids.describe(fatal[0]))
+        for xid in seen:
+            self._warn(f"reported {xids.describe(xid)}; it stays in use")
+        return xids.CONTAINED_ECC in seen
+
+    def _read_ecc(self, contained: bool) -> None:
+        import pynvml
+
+        kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        errors = self._ask("ECC errors", pynvml.nvmlDeviceGetTotalEccErrors, self._board, *kind)
+        if errors is None:
+            return
+        before, self._ecc_errors = self._ecc_errors, errors
+        if before is None and errors:
+            self._warn(f"has had {count(errors, 'uncorrected ECC error')} since its last reset")
+        elif before is not None and errors > before and not contained:
+            raise _Broken(count(errors - before, "new uncorrected ECC error"))
+
+    def _read_repairs(self, contained: bool) -> None:
+        """Ampere and later remap bad rows of memory; earlier GPUs retire pages."""
+        import pynvml
+
+        what = "memory repairs"
+        rows = self._ask(what, pynvml.nvmlDeviceGetRemappedRows, self._board)
+        if rows is not None:
+            _, _, pending, failed = rows
+            if failed:
+                raise _Broken("row remapping has failed, so bad memory is still in use")
+        else:
+            pending = self._ask(what, pynvml.nvmlDeviceGetRetiredPagesPendingStatus, self._board)
+            if pending is None:
+                return
+            self.unsupported.discard(what)
+        before, self._repair_pending = self._repair_pending, bool(pending)
+        if pending and before is False and not contained:
+            raise _Broken("memory has gone bad, and its remapping is pending until a reset")
+        if pending and not before:
+            self._warn("has a remapping of bad memory pending; reset it with nvidia-smi -r")
+
+    def _read_use(self) -> None:
+        import pynvml
+
+        programs = self._ask("programs", pynvml.nvmlDeviceGetComputeRunningProcesses, self._handle)
+        memory = self._ask("memory use", pynvml.nvmlDeviceGetMemoryInfo, self._handle)
+        self.busy = bool(programs) or (memory is not None and memory.used > _BUSY_BYTES)
+
+
+def _subscribe(board: Any) -> Any:
+    """A set for each GPU, since a lost one could not be recognised from its event's handle."""
+    import pynvml
+
+    events = pynvml.nvmlEventSetCreate()
+    try:
+        pynvml.nvmlDeviceRegisterEvents(board, pynvml.nvmlEventTypeXidCriticalError, events)
+    except pynvml.NVMLError:
+        pynvml.nvmlEventSetFree(events)
+        raise
+    return events
+
+
+def _raise_if_gone(code: int) -> None:
+    import pynvml
+
+    if code == pynvml.NVML_ERROR_GPU_IS_LOST:
+        raise _Broken("it has fallen off the bus")
+    if code == pynvml.NVML_ERROR_RESET_REQUIRED:
+        raise _Broken("the driver says that it needs a reset")

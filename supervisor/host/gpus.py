@@ -2,9 +2,15 @@
 
 import glob
 import os
-from dataclasses import dataclass
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from ftsup.protocol.errors import UsageError
+
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 @dataclass(frozen=True)
@@ -12,10 +18,11 @@ class Gpu:
     index: int
     """Among the visible ones, as a rank counts."""
     selector: str
-    """What stands for it in CUDA_VISIBLE_DEVICES."""
+    """What stands for it in CUDA_VISIBLE_DEVICES: its UUID, as numbers shift when one is lost."""
     name: str
     memory_bytes: int
     uuid: str
+    """Empty for a GPU that NVML counts and cannot reach."""
 
 
 def has_nvidia_device() -> bool:
@@ -27,51 +34,107 @@ def visible_gpus() -> list[Gpu] | None:
     """None on a machine with no NVIDIA device at all. A broken driver is an error."""
     import pynvml
 
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        if not has_nvidia_device():
+        if _means_no_device(error.value):
             return None
+        if given is not None and given.strip() in ("", "-1"):
+            return []
         raise UsageError(
             f"this machine has an NVIDIA device, but its driver does not answer ({error}); "
             "mend it until nvidia-smi works, or pass --device cpu"
         ) from None
     if count == 0 and not has_nvidia_device():
         return None
-    given = os.environ.get("CUDA_VISIBLE_DEVICES")
-    selectors = [str(i) for i in range(count)] if given is None else given.split(",")
-    gpus: list[Gpu] = []
-    for selector in map(str.strip, selectors):
-        described = _describe(selector, count)
-        if described is None:
+    gpus = [gpu for index in range(count) if (gpu := _at_index(index))]
+    if given is not None:
+        gpus = _select(gpus, given)
+    return [
+        replace(gpu, index=index, selector=gpu.uuid or gpu.selector)
+        for index, gpu in enumerate(gpus)
+    ]
+
+
+def _means_no_device(code: int) -> bool:
+    """Images carry NVML to machines without a GPU. Any other failure comes from a real driver."""
+    import pynvml
+
+    if has_nvidia_device():
+        return False
+    if code == pynvml.NVML_ERROR_DRIVER_NOT_LOADED:
+        return not _is_on_the_bus()
+    return bool(code == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+
+def _is_on_the_bus() -> bool:
+    for device in Path("/sys/bus/pci/devices").glob("*"):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith(_NVIDIA_VENDOR) and kind.startswith(_DISPLAY_CLASS):
+                return True
+    return False
+
+
+def _select(present: list[Gpu], given: str) -> list[Gpu]:
+    chosen: list[Gpu] = []
+    for entry in map(str.strip, given.split(",")):
+        gpu = _named(entry, present)
+        if gpu is None:
             # CUDA, too, ignores all that follows an entry that names no device.
             break
-        gpus.append(Gpu(len(gpus), selector, *described))
-    return gpus
+        if gpu in chosen:
+            raise UsageError(
+                f"CUDA_VISIBLE_DEVICES={given!r} names one GPU twice, so CUDA would see none; "
+                "name each once"
+            )
+        chosen.append(gpu)
+    return chosen
 
 
-def _describe(selector: str, count: int) -> tuple[str, int, str] | None:
+def _named(entry: str, present: list[Gpu]) -> Gpu | None:
+    import pynvml
+
+    if re.fullmatch(r"[0-9]{1,9}", entry):
+        return present[int(entry)] if int(entry) < len(present) else None
+    if entry.startswith("GPU-"):
+        matches = [gpu for gpu in present if gpu.uuid.startswith(entry)]
+        if len(matches) == 1:
+            return matches[0]
+        # A lost GPU no longer tells its UUID, so this may be the one that is meant.
+        any_lost = not all(gpu.uuid for gpu in present)
+        return _unreachable(entry) if any_lost and not matches else None
+    if entry.startswith("MIG-") and entry.isascii():
+        with suppress(pynvml.NVMLError):
+            return _describe(pynvml.nvmlDeviceGetHandleByUUID(entry), entry)
+    return None
+
+
+def _at_index(index: int) -> Gpu | None:
     import pynvml
 
     try:
-        if selector.isdecimal() and int(selector) < count:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(int(selector))
-        elif selector.startswith("MIG-"):
-            handle = pynvml.nvmlDeviceGetHandleByUUID(selector)
-        elif selector.startswith("GPU-"):
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(count))
-            matches = [h for h in handles if pynvml.nvmlDeviceGetUUID(h).startswith(selector)]
-            if len(matches) != 1:
-                return None
-            handle = matches[0]
-        else:
-            return None
-        name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
-    except pynvml.NVMLError:
-        # It keeps its place, so that the health check can name it and a spare can step in.
-        return "unknown GPU", 0, ""
-    try:
-        return name, int(pynvml.nvmlDeviceGetMemoryInfo(handle).total), uuid
-    except pynvml.NVMLError:
-        return name, 0, uuid
+        return _describe(pynvml.nvmlDeviceGetHandleByIndex(index), str(index))
+    except pynvml.NVMLError as error:
+        # NVML counts the GPUs that a control group withholds; CUDA does not.
+        withheld = error.value == pynvml.NVML_ERROR_NO_PERMISSION
+        return None if withheld else _unreachable(str(index))
+
+
+def _unreachable(selector: str) -> Gpu:
+    """It keeps its place, so that the health check can name it and a spare can step in."""
+    return Gpu(0, selector, "unknown GPU", 0, "")
+
+
+def _describe(handle: Any, selector: str) -> Gpu:
+    import pynvml
+
+    uuid, name, memory_bytes = pynvml.nvmlDeviceGetUUID(handle), "unknown GPU", 0
+    with suppress(pynvml.NVMLError, UnicodeDecodeError):
+        name = pynvml.nvmlDeviceGetName(handle)
+    # Not told for a GPU that is split by MIG, or that shares the host's memory.
+    with suppress(pynvml.NVMLError):
+        memory_bytes = int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+    return Gpu(0, selector, name, memory_bytes, uuid)
