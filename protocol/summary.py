@@ -88,7 +88,9 @@ def summarize(run: RunState, alive: bool) -> Summary:
         recent_s = statistics.median(run.step_times[-RECENT_STEPS:])
         eta_s = max(run.total_steps - run.step, 0) * recent_s
     checkpoint = run.checkpoints[max(run.checkpoints)] if run.checkpoints else None
-    standby = run.standby if run.standby and run.standby.state != "none" else None
+    # Both live in memory that goes with the supervisor.
+    standby = run.standby if alive and run.standby and run.standby.state != "none" else None
+    snapshot = run.snapshot if alive else None
     return Summary(
         name=started.name if started else "",
         job=started.job if started else "",
@@ -115,8 +117,8 @@ def summarize(run: RunState, alive: bool) -> Summary:
         standby=f"{standby.depth} {standby.state}" if standby else None,
         restarts=run.restarts,
         retries_left=run.retries_left,
-        snapshot_step=run.snapshot[0] if run.snapshot else None,
-        snapshot_age_s=now - run.snapshot[1] if run.snapshot else None,
+        snapshot_step=snapshot[0] if snapshot else None,
+        snapshot_age_s=now - snapshot[1] if snapshot else None,
         checkpoint_step=checkpoint.step if checkpoint else None,
         checkpoint_age_s=now - checkpoint.t if checkpoint else None,
         checkpoint_interval=run.interval.why if run.interval else None,

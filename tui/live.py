@@ -116,7 +116,8 @@ class Live(Source):
 
     def inject(self, kind: str, rank: int) -> str:
         control.ask(self._dir, control.Inject(kind=kind, rank=rank), control.Accepted)
-        return f"Injected {kind} into rank {rank}"
+        # The others show in the waterfall at once, which a message would cover.
+        return f"Injected {kind} into rank {rank}" if kind in ("slow", "torn") else ""
 
     def save(self) -> str:
         saved = control.ask(self._dir, control.Save(), control.Saved, timeout_s=None)

@@ -99,7 +99,8 @@ class LiveDashboard(Dashboard):
         self.app.push_screen(Confirm(title, question), answered)
 
     def on_answered(self, answer: Answered) -> None:
-        self.tell(answer.text, answer.error)
+        if answer.text:
+            self.tell(answer.text, answer.error)
 
 
 class ReplayDashboard(Dashboard):

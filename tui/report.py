@@ -42,7 +42,9 @@ class PostMortem:
         if self.summary.state == "lost":
             return "The log ends with no word from the supervisor; the same command resumes."
         reason = self.summary.reason
-        return words.one_line(reason) if reason and self.summary.state != "finished" else None
+        if not reason or self.summary.state == "finished":
+            return None
+        return f"Reason: {words.one_line(reason)}"
 
     def figures(self) -> list[tuple[str, str, str]]:
         """Label, value and remark, for those that the run has."""

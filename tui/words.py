@@ -1,6 +1,7 @@
 """Figures, incidents and events in words. Every view takes its wording from here."""
 
 import math
+import re
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.fold import Incident, RunState
@@ -9,6 +10,7 @@ from ftsup.protocol.units import format_bytes, format_duration
 from ftsup.tui.theme import CHECKPOINT, FAULT, WARNING
 
 NONE = "–"
+_LONG_PATH = re.compile(r'File "/[^"\n]{1,300}/([^"/\n]+/[^"/\n]+)"')
 _SOURCES = {"memory": "memory", "peer": "a peer", "disk": "disk", "start": "the start"}
 _KINDS = {"nan": "NaN", "spike": "loss spike", "lost_host": "lost host"}
 PROTECTIONS = {
@@ -124,7 +126,8 @@ def consequences(run: RunState, incident: Incident) -> list[str]:
 
 def innermost(opened: ev.IncidentOpened, rows: int) -> list[str]:
     """A traceback ends with its innermost call, and a dumped stack begins with it."""
-    lines = [line[:500] for line in printable(opened.detail).expandtabs().strip("\n").splitlines()]
+    detail = _LONG_PATH.sub(r'File "…/\1"', printable(opened.detail))
+    lines = [line[:500] for line in detail.expandtabs().strip("\n").splitlines()]
     return lines[:rows] if "most recent call first" in opened.detail else lines[-rows:]
 
 

@@ -104,6 +104,13 @@ def test_a_value_logged_after_the_last_step_survives_the_end():
     assert report_data(story.fold(), alive=False)["metrics"]["val_loss"] == [(3, 1.5)]
 
 
+def test_a_lost_run_has_no_standby_and_no_snapshot():
+    run = Story().steps(2).fold()
+    live, lost = summarize(run, alive=True), summarize(run, alive=False)
+    assert (live.standby, live.snapshot_step) == ("hot ready", 2)
+    assert (lost.state, lost.standby, lost.snapshot_step) == ("lost", None, None)
+
+
 def test_a_script_without_steps_has_no_goodput():
     story = Story()
     story.events[-2] = ev.TrainingStarted(story.t, 0, None, "start")
