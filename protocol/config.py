@@ -17,6 +17,8 @@ from ftsup.protocol.units import parse_duration
 CONFIG_FORMAT = 1
 MAX_CONFIG_BYTES = 1 << 20
 MAX_RANKS = 1024
+# Their descriptors, and also their bits in torchrun's --redirects and --tee.
+STDOUT, STDERR = 1, 2
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(gt=0)]
@@ -55,6 +57,45 @@ class Hooks(Table, frozen=True):
     incident: str | None = None
     commit: str | None = None
     end: str | None = None
+
+
+class Torchrun(Table, frozen=True):
+    """torchrun's flags of the same names."""
+
+    role: str = "default"
+    rdzv_id: str | None = None
+    virtual_local_rank: bool = False
+    log_dir: str | None = None
+    redirects: str = "0"
+    tee: str = "0"
+    local_ranks_filter: tuple[Count, ...] = ()
+    duplicate_stdout_filters: tuple[str, ...] = ()
+    duplicate_stderr_filters: tuple[str, ...] = ()
+
+    def is_teed(self, rank: int, stream: int) -> bool:
+        return bool(_streams(self.tee, rank, "--tee") & stream)
+
+    def is_kept(self, rank: int, stream: int) -> bool:
+        """Whether it has a file under `log_dir`."""
+        redirected = _streams(self.redirects, rank, "--redirects") & stream
+        return self.is_teed(rank, stream) or bool(redirected)
+
+    def is_shown(self, rank: int, stream: int) -> bool:
+        wanted = not self.local_ranks_filter or rank in self.local_ranks_filter
+        return wanted and (self.is_teed(rank, stream) or not self.is_kept(rank, stream))
+
+    def duplicate_filters(self, stream: int) -> tuple[str, ...]:
+        return self.duplicate_stdout_filters if stream == STDOUT else self.duplicate_stderr_filters
+
+
+def _streams(choice: str, rank: int, option: str) -> int:
+    if not re.fullmatch(r"[0-3]|[0-9]{1,9}:[0-3](,[0-9]{1,9}:[0-3])*", choice):
+        raise UsageError(
+            f"{option} takes 0 (nothing), 1 (stdout), 2 (stderr) or 3 (both), or one of those "
+            f"for each rank, as in 0:1,1:3; got {choice!r}"
+        )
+    pairs = [each.rpartition(":") for each in choice.split(",")]
+    return {int(who or rank): int(streams) for who, _, streams in pairs}.get(rank, 0)
 
 
 class RunConfig(Table, frozen=True, kw_only=True):
@@ -101,6 +142,7 @@ class RunConfig(Table, frozen=True, kw_only=True):
 
     timeouts: Timeouts = Timeouts()
     hooks: Hooks = Hooks()
+    torchrun: Torchrun = Torchrun()
     train: TrainConfig | None = None
 
     @property
@@ -144,6 +186,7 @@ class RunConfig(Table, frozen=True, kw_only=True):
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "timeouts": Timeouts,
     "hooks": Hooks,
+    "torchrun": Torchrun,
     "train": TrainConfig,
 }
 # Settings whose values are keywords, where letter case cannot matter.
@@ -214,6 +257,7 @@ def build_config(settings: dict[str, Any]) -> RunConfig:
         config.timeouts.seconds(name)
     for name in ("ckpt_every_s", "hang_timeout_s", "mtbf_s", "grace_s", "time_limit_s"):
         getattr(config, name)
+    config.torchrun.is_kept(0, STDOUT)
     if config.ckpt_every_steps == 0:
         raise UsageError("--ckpt-every needs at least 1 step")
     if config.module and config.no_python:

@@ -50,6 +50,8 @@ class RankRole(Role):
     no_python: bool = False
     user_path: bool = True
     """Put the script's folder on the import path. The built-in trainer has no use for it."""
+    streams: tuple[str, str] | None = None
+    """Files for stdout and stderr, where they are not both to go to the rank's log."""
     parked: bool = False
     """Wait for promotion before running the script."""
     resuming: bool = False

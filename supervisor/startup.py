@@ -43,7 +43,7 @@ def opening_event(startup: Startup, host: str, now: float) -> SupervisorStarted:
     job = f"{train.model}, {train.strategy}" if train else os.path.basename(config.script or "")
     # People pass logs around, and paths, arguments and commands can hold secrets.
     settings = config_settings(config)
-    for name in ("script", "args", "cwd", "hooks", "prometheus"):
+    for name in ("script", "args", "cwd", "hooks", "prometheus", "torchrun"):
         settings.pop(name, None)
     for name in ("data", "val_data", "tokenizer", "init_from"):
         settings.get("train", {}).pop(name, None)

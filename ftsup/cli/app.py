@@ -15,8 +15,8 @@ app = typer.Typer(
 ckpt = typer.Typer(help="List, verify and export checkpoints.", no_args_is_help=True)
 app.add_typer(ckpt, name="ckpt")
 
-app.command("start", context_settings=launch.CONTEXT)(launch.start)
-app.command("run", context_settings=launch.CONTEXT)(launch.run)
+app.command("start", cls=launch.Command, context_settings=launch.CONTEXT)(launch.start)
+app.command("run", cls=launch.Command, context_settings=launch.CONTEXT)(launch.run)
 app.command()(control.status)
 app.command()(logs.logs)
 app.command()(control.save)

@@ -30,7 +30,7 @@ def start_daemon(wishes: Wishes, as_json: bool) -> int:
     if isinstance(startup, AlreadyFinished):
         return report_finished(startup, as_json)
     run = RunDir(Path(startup.run_dir))
-    follower = Follower(run, quiet=as_json)
+    follower = Follower(run, quiet=as_json, config=startup.config)
     daemon, name = spawn_daemon(startup), run_argument(run)
     try:
         while True:

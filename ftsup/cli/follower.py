@@ -11,6 +11,9 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
 from ftsup.cli.narration import Narrator
+from ftsup.cli.terminal import RankEcho
+from ftsup.protocol import events as ev
+from ftsup.protocol.config import RunConfig
 from ftsup.protocol.eventlog import LogReader
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.text import printable
@@ -28,14 +31,26 @@ class QuietConsole(Console):
 
 
 class Follower:
-    def __init__(self, run: RunDir, quiet: bool = False, progress: bool = False) -> None:
+    def __init__(
+        self,
+        run: RunDir,
+        quiet: bool = False,
+        progress: bool = False,
+        config: RunConfig | None = None,
+    ) -> None:
+        """Give `config` for a run that is about to start. With `progress`, a script is heard."""
         self._run = run
+        self.echo: RankEcho | None = None
+        if config is not None and not config.builtin and progress and not quiet:
+            self.echo = RankEcho(run, config)
         self._offset = run.events.stat().st_size if run.events.exists() else 0
-        self._narrator = Narrator(run, read_history(run))
+        self._narrator = Narrator(run, read_history(run), config, self.echo)
         self.state = self._narrator.state
         self.events_seen = 0
         self._reader: LogReader | None = None
-        self.console = QuietConsole(file=sys.stdout, highlight=False, soft_wrap=True, quiet=quiet)
+        # As under torchrun, stdout is the script's alone.
+        file = sys.stdout if self.echo is None else sys.stderr
+        self.console = QuietConsole(file=file, highlight=False, soft_wrap=True, quiet=quiet)
         self._shows_progress = progress
         self._bar: tuple[Progress, TaskID] | None = None
         self._line_at, self._line_step = 0.0, -1
@@ -50,13 +65,22 @@ class Follower:
             lines = self._narrator.tell(event)
             if self.state.ended is not None:
                 self.close()
+            if self.echo is not None and isinstance(event, ev.GenerationStarted):
+                self.echo.follow(event.generation, len(event.ranks))
+            elif self.echo is not None and (lines or self.state.ended):
+                self.echo.show(everything=self.state.ended is not None)
             for text, style in lines:
                 self.say(text, style)
+        if self.echo is not None:
+            self.echo.show()
         if self._shows_progress and self.events_seen and self.state.activity != "ended":
             with suppress(OSError):
                 self._show_progress()
 
     def say(self, text: str, style: str = "") -> None:
+        if self.echo is not None:
+            self.echo.end_line()
+            text = text if "\n" in text else f"ftsup: {text}"
         # The terminal may be gone.
         with suppress(OSError):
             self.console.print(Text(printable(text), style))
@@ -69,7 +93,8 @@ class Follower:
 
     def _show_progress(self) -> None:
         state = self.state
-        if self.console.is_terminal and not self.console.is_dumb_terminal:
+        # A bar would fight with the script's own lines and bars.
+        if self.echo is None and self.console.is_terminal and not self.console.is_dumb_terminal:
             if self._bar is None:
                 columns = (BarColumn(24), TextColumn("{task.description}", markup=False))
                 bar = Progress(

@@ -1,21 +1,24 @@
 """`ftsup run`: this process is the supervisor, and a thread shows what it logs."""
 
 import os
+import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 from ftsup.cli.common import print_json, say
 from ftsup.cli.follower import Follower
 from ftsup.cli.narration import shown_path
 from ftsup.cli.prepare import AlreadyFinished, Wishes, prepare
-from ftsup.protocol.errors import EXIT_FINISHED
+from ftsup.protocol.errors import EXIT_FINISHED, EXIT_STOPPED
+from ftsup.protocol.launch import STOP_SIGNALS
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.summary import summarize
 from ftsup.supervisor.shell.daemon import Supervisor
 from ftsup.supervisor.startup import read_history
 
-_REFRESH_S = 0.2
+_REFRESH_S = 0.1
 _LAST_LINES_S = 5.0
 
 
@@ -24,7 +27,8 @@ def run_here(wishes: Wishes, as_json: bool) -> int:
     if isinstance(startup, AlreadyFinished):
         return report_finished(startup, as_json)
     run = RunDir(Path(startup.run_dir))
-    follower, ended = Follower(run, quiet=as_json, progress=True), threading.Event()
+    follower = Follower(run, quiet=as_json, progress=True, config=startup.config)
+    ended = threading.Event()
 
     def show() -> None:
         while not ended.wait(_REFRESH_S):
@@ -40,6 +44,12 @@ def run_here(wishes: Wishes, as_json: bool) -> int:
     finally:
         ended.set()
         display.join(_LAST_LINES_S)
+    if display.is_alive() and follower.echo is not None and code != EXIT_STOPPED:
+        # A slow reader gets all of the script's output, for as long as it goes on reading.
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: os._exit(code))
+        while display.is_alive() and time.monotonic() - follower.echo.wrote_at < _LAST_LINES_S:
+            display.join(_REFRESH_S)
     if display.is_alive():
         # It holds the lock of stdout, for which a normal exit would wait.
         os._exit(code)

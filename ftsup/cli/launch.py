@@ -1,16 +1,40 @@
 """`ftsup start` and `ftsup run`, which take the same options."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+from ftsup.cli import torchrun
 
 if TYPE_CHECKING:
     from ftsup.cli.prepare import Wishes
 
 # All that follows SCRIPT goes to it untouched.
 CONTEXT = {"allow_interspersed_args": False}
+_FLAGS_KEY = "ftsup.torchrun"
+
+
+class Command(TyperCommand):
+    """Also takes torchrun's flags, with argparse's rules for spelling them."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        switches: list[str] = []
+        valued: list[str] = []
+        for option in self.get_params(ctx):
+            (switches if getattr(option, "is_flag", False) else valued).extend(option.opts)
+        ctx.meta[_FLAGS_KEY], args = torchrun.take_flags(args, switches, valued)
+        return super().parse_args(ctx, args)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        formatter.write_paragraph()
+        formatter.write_text(
+            "torchrun's other single-host flags and its PET_* variables work too, among them "
+            "--standalone, --log-dir, --redirects, --tee and --local-ranks-filter."
+        )
 
 
 def _option(*names: str, metavar: str | None = None, help: str) -> Any:
@@ -19,6 +43,7 @@ def _option(*names: str, metavar: str | None = None, help: str) -> Any:
 
 def launching_command(act: "Callable[[Wishes, bool], int]") -> Callable[..., None]:
     def command(
+        context: typer.Context,
         script: Annotated[
             list[str] | None,
             typer.Argument(
@@ -110,7 +135,7 @@ def launching_command(act: "Callable[[Wishes, bool], int]") -> Callable[..., Non
     ) -> None:
         # Every option but these is a setting of the same name.
         options = dict(locals())
-        for name in ("act", "script", "run_dir", "config", "as_json"):
+        for name in ("act", "context", "script", "run_dir", "config", "as_json"):
             del options[name]
         from ftsup.cli.prepare import Wishes
 
@@ -118,7 +143,8 @@ def launching_command(act: "Callable[[Wishes, bool], int]") -> Callable[..., Non
         settings = {name: value for name, value in settings.items() if value is not False}
         if script:
             settings |= {"script": script[0], "args": script[1:]}
-        raise typer.Exit(act(Wishes(settings, config, run_dir), as_json))
+        notices = torchrun.apply_flags(settings, context.meta.get(_FLAGS_KEY, {}), os.environ)
+        raise typer.Exit(act(Wishes(settings, config, run_dir, notices), as_json))
 
     command.__doc__ = act.__doc__
     return command

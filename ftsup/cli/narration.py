@@ -4,17 +4,17 @@ import os
 import shlex
 from pathlib import Path
 
+from ftsup.cli.protection import may_use_ftsup, protection_lines
+from ftsup.cli.terminal import RankEcho
 from ftsup.protocol import events as ev
+from ftsup.protocol.config import STDERR, RunConfig
 from ftsup.protocol.fold import Incident, RunState
+from ftsup.protocol.output import stream_file
 from ftsup.protocol.rundir import RUNS, RunDir
 from ftsup.protocol.text import count
 from ftsup.protocol.units import format_bytes, format_duration
+from ftsup.supervisor.shell.children import last_output
 
-_PROTECTION = {
-    "memory": "a snapshot in memory after each step, and checkpoints written in the background",
-    "disk": "checkpoints, for which the ranks pause",
-    "restart": "restarts only; with job.track() a fault would cost about one step",
-}
 _SOURCES = {"memory": "memory", "peer": "a peer", "disk": "disk", "start": "the start"}
 
 
@@ -49,8 +49,15 @@ def incident_line(kind: str, step: int | None, evidence: str) -> str:
 class Narrator:
     """Folds events, and says what is worth saying about each."""
 
-    def __init__(self, run: RunDir, state: RunState) -> None:
-        self._run, self.state = run, state
+    def __init__(
+        self,
+        run: RunDir,
+        state: RunState,
+        config: RunConfig | None = None,
+        echo: RankEcho | None = None,
+    ) -> None:
+        self._run, self.state, self._config, self._echo = run, state, config, echo
+        self._protection: list[str] = []
         self._told = {id(each) for each in state.incidents}
         self._details: set[str] = set()
         self._trained = False
@@ -69,9 +76,11 @@ class Narrator:
             case ev.SupervisorStarted():
                 where = event.device_name or event.device.upper()
                 ranks = count(event.world_size, "rank")
-                return [(f"{event.job} on {ranks} ({where}), in {shown_path(self._run)}", "bold")]
+                line = f"{event.job} on {ranks} ({where}), in {shown_path(self._run)}"
+                unchanged = self._config is not None and not may_use_ftsup(self._config)
+                return [(line, "bold"), *(self._protected("restart", False) if unchanged else [])]
             case ev.JobDescribed():
-                return [(f"protection: {_PROTECTION.get(event.protection, event.protection)}", "")]
+                return self._protected(event.protection, event.total_steps is not None)
             case ev.TrainingStarted() if not self._trained:
                 self._trained = True
                 return [(f"resuming at step {event.step}", "")] if event.step else []
@@ -101,11 +110,32 @@ class Narrator:
                 return self._ending(event)
         return []
 
+    def _protected(self, protection: str, has_steps: bool) -> list[tuple[str, str]]:
+        if self._config is None:
+            return []
+        said, self._protection = (
+            self._protection,
+            protection_lines(self._config, protection, has_steps),
+        )
+        return [(line, "") for line in self._protection if line not in said]
+
+    def _detail(self, event: ev.IncidentOpened) -> str:
+        """A rank's traceback, or else its last words unless they are on the terminal already."""
+        if event.cause != "exit" or event.rank is None or self.state.generation is None:
+            return event.detail
+        if self._echo is not None and self._echo.shows_errors_of(event.rank):
+            return ""
+        place = self.state.generation.generation, event.rank
+        errors = last_output(stream_file(self._run, *place, STDERR))
+        return errors or last_output(self._run.rank_log(*place))
+
     def _incident(self, event: ev.IncidentOpened) -> list[tuple[str, str]]:
         lines = []
-        if event.kind == "crash" and event.cause != "signal" and event.detail not in self._details:
-            self._details.add(event.detail)
-            lines.append((event.detail.rstrip(), "dim"))
+        if event.kind == "crash" and event.cause != "signal":
+            detail = self._detail(event).rstrip()
+            if detail not in self._details:
+                self._details.add(detail)
+                lines.append((detail, "dim"))
         # Where the run fails of it, the last line gives the evidence.
         if event.action != "fail":
             style = "yellow" if event.action == "warn" else "red"

@@ -12,7 +12,10 @@ from msgspec.structs import replace
 from ftsup.cli.hardware import choose_hardware
 from ftsup.protocol.config import (
     MAX_RANKS,
+    STDERR,
+    STDOUT,
     RunConfig,
+    Torchrun,
     build_config,
     canonical,
     config_settings,
@@ -43,6 +46,7 @@ class Wishes:
     """Only the options that were given, under their names in the config file."""
     config_file: Path | None = None
     run_dir: Path | None = None
+    notices: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,7 @@ def _settle(wishes: Wishes, before: RunConfig | None) -> tuple[RunConfig, list[G
     stored = config_settings(before) if before else {}
     if "script" in given:
         stored.pop("train", None)
+        stored.pop("torchrun", None)
         given = {"args": [], "module": False, "no_python": False, "cwd": os.getcwd()} | given
     settings = merge({"cwd": os.getcwd()} | stored, given)
     if settings.get("script") is not None and (train := settings.get("train")):
@@ -128,7 +133,31 @@ def _settle(wishes: Wishes, before: RunConfig | None) -> tuple[RunConfig, list[G
         left = [f for f in config.faults if parse_fault(f, MAX_RANKS).rank < config.nproc_per_node]
         config = replace(config, faults=tuple(left))
     _check(config)
-    return config, gpus, notices
+    config = _settle_torchrun(config, notices)
+    return config, gpus, wishes.notices + notices
+
+
+def _settle_torchrun(config: RunConfig, notices: list[str]) -> RunConfig:
+    options, ranks = config.torchrun, range(config.nproc_per_node)
+    if options.virtual_local_rank and config.device != "cuda":
+        raise UsageError("--virtual-local-rank needs a GPU for each rank; drop it")
+    for stream, name in ((STDOUT, "stdout"), (STDERR, "stderr")):
+        if options.duplicate_filters(stream) and not any(options.is_teed(r, stream) for r in ranks):
+            notices.append(f"--duplicate-{name}-filters has no effect without --tee")
+    if config.builtin:
+        kept = Torchrun(options.role, options.rdzv_id, options.virtual_local_rank)
+        if options != kept:
+            notices.append("torchrun's flags for output have no effect without a SCRIPT")
+        return replace(config, torchrun=kept)
+    if options.local_ranks_filter and min(options.local_ranks_filter) not in ranks:
+        notices.append("--local-ranks-filter names none of the ranks, so no output is shown")
+    if options.log_dir in (None, os.devnull):
+        return config
+    folder = Path(config.cwd or ".", str(options.log_dir)).absolute()
+    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not (os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)):
+        raise UsageError(f"--log-dir: {existing} is no directory that you can write in")
+    return replace(config, torchrun=replace(options, log_dir=str(folder)))
 
 
 def _check(config: RunConfig) -> None:

@@ -140,6 +140,7 @@ class Supervisor:
 
     def _close(self) -> None:
         self._children.close(_LAST_SWEEP_S)
+        self._generations.logs.close()
         self._journal.close()
         self._exporters.close()
         self._sockets.close()

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from pathlib import Path
+from string import Template
 
 from ftsup.protocol.config import RunConfig
 from ftsup.protocol.launch import LAUNCH_VARIABLE
@@ -18,6 +20,7 @@ def job_environment(config: RunConfig) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
     if config.nproc_per_node > 1:
         defaults["OMP_NUM_THREADS"] = "1"
@@ -33,24 +36,34 @@ def generation_environment(
     config: RunConfig, run_name: str, world_size: int, port: int, restart_count: int
 ) -> dict[str, str]:
     size = str(world_size)
+    restarts = config.max_retries if config.max_restarts is None else config.max_restarts
     return {
         "WORLD_SIZE": size,
         "LOCAL_WORLD_SIZE": size,
         "ROLE_WORLD_SIZE": size,
         "GROUP_RANK": "0",
         "GROUP_WORLD_SIZE": "1",
-        "ROLE_NAME": "default",
+        "ROLE_NAME": config.torchrun.role,
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_RESTART_COUNT": str(restart_count),
-        "TORCHELASTIC_MAX_RESTARTS": str(config.max_restarts or config.max_retries),
-        "TORCHELASTIC_RUN_ID": run_name,
+        "TORCHELASTIC_MAX_RESTARTS": str(restarts),
+        "TORCHELASTIC_RUN_ID": config.torchrun.rdzv_id or run_name,
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
 
 
-def rank_environment(rank: int) -> dict[str, str]:
-    return dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+def rank_environment(rank: int, error_file: Path, only_gpu: Gpu | None = None) -> dict[str, str]:
+    """With `only_gpu` the rank sees no other, as under `--virtual-local-rank`."""
+    environment = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+    environment["TORCHELASTIC_ERROR_FILE"] = str(error_file)
+    if only_gpu is not None:
+        environment |= {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": only_gpu.selector}
+    return environment
+
+
+def rank_arguments(args: tuple[str, ...], rank: int) -> list[str]:
+    return [Template(each).safe_substitute(local_rank=rank) for each in args]
 
 
 def device_environment(gpus: list[Gpu], devices: tuple[int, ...]) -> dict[str, str]:

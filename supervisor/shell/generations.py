@@ -15,11 +15,11 @@ from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.host.gpus import Gpu
 from ftsup.supervisor.host.memory import out_of_memory_kills
 from ftsup.supervisor.shell import environment as env
-from ftsup.supervisor.shell.children import last_output
 from ftsup.supervisor.shell.context import Context
 from ftsup.supervisor.shell.forks import ForkServer, Launcher, Request
 from ftsup.supervisor.shell.lineage import signal_group
 from ftsup.supervisor.shell.probe import Prober, read_stacks
+from ftsup.supervisor.shell.rank_logs import RankLogs
 from ftsup.supervisor.shell.sockets import Sockets
 
 BUILTIN_TRAINER = "ftsup.trainer.gpt2"
@@ -55,6 +55,8 @@ class Generations:
         job_environment = env.job_environment(config)
         self._cold = Launcher(context.children, job_environment, cwd, context.memory.handle.fd)
         self._all: dict[int, Processes] = {}
+        self.logs = RankLogs(config, context.run)
+        context.journal.listeners.append(self.logs.on_event)
         self._kills_seen = out_of_memory_kills()
         modules = _HELPER_MODULES + (_RANK_MODULES + _BUILTIN_MODULES if config.builtin else [])
         role = ForkServerRole(modules, test_cuda=config.builtin and config.device == "cuda")
@@ -101,6 +103,7 @@ class Generations:
         self._sockets.open_generation(number)
         with suppress(OSError):
             context.run.generation_logs(number).mkdir(parents=True, exist_ok=True)
+        self.logs.note_spawn(number, order.restart_count)
         port = self._start_store(number)
         shared = env.generation_environment(
             self._config, context.run.name, len(order.devices), port, order.restart_count
@@ -108,10 +111,11 @@ class Generations:
         shared |= env.device_environment(self._gpus, order.devices) | context.children.mark(number)
         server = self._rank_server
         starter = server if server is not None and server.problem is None else self._cold
-        for rank in range(len(order.devices)):
+        for rank, device in enumerate(order.devices):
+            only_gpu = self._gpus[device] if self._config.torchrun.virtual_local_rank else None
             request = Request(
                 Launch(self._role(order, rank), os.getpid()),
-                shared | env.rank_environment(rank),
+                shared | env.rank_environment(rank, self.logs.error_file(number, rank), only_gpu),
                 context.run.rank_log(number, rank),
                 partial(self._rank_started, number, rank),
                 partial(self._rank_exited, number, rank),
@@ -121,6 +125,7 @@ class Generations:
 
     def _role(self, order: do.Spawn, rank: int) -> RankRole:
         context, config = self._context, self._config
+        args = env.rank_arguments(config.args, rank)
         return RankRole(
             endpoint=self._sockets.rank_endpoint,
             host=context.host,
@@ -129,14 +134,15 @@ class Generations:
             rank=rank,
             world_size=len(order.devices),
             device=config.device,
-            device_index=rank,
+            device_index=0 if config.torchrun.virtual_local_rank else rank,
             memory=context.memory.handle,
             clock_offset=context.loop.clock_offset,
             script=config.script or BUILTIN_TRAINER,
-            args=[str(context.run.config)] if config.builtin else list(config.args),
+            args=[str(context.run.config)] if config.builtin else args,
             module=config.module or config.builtin,
             no_python=config.no_python,
             user_path=not config.builtin,
+            streams=self.logs.streams(order.generation, rank),
             parked=order.parked,
             resuming=order.resuming,
             snapshots_on=order.snapshots_on,
@@ -191,7 +197,7 @@ class Generations:
         exited = inputs.RankExited(number, rank, code)
         if code != 0 and not processes.killed:
             for_memory = code == -signal.SIGKILL and out_of_memory_kills() > self._kills_seen
-            output = last_output(self._context.run.rank_log(number, rank))
+            output = self.logs.last_words(number, rank)
             exited = inputs.RankExited(number, rank, code, for_memory, output)
         self._context.feed(exited)
         self._check_gone(number)

@@ -140,6 +140,8 @@ def _become_new_process(request: Fork, role: ForkServerRole) -> None:
     sys.modules["torch"].default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        multiprocessing.current_process().authkey = os.urandom(32)
 
 
 def _mark_owner(owner: str) -> None:

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from importlib.machinery import PathFinder
 
 from ftsup.protocol.messages import TorchImported
 from ftsup.trainer.runtime.agent import Agent
@@ -13,11 +15,18 @@ _HEAVY_MODULES = (
     "torch._dynamo",
     "torch.distributed.fsdp",
     "torch.distributed.checkpoint",
+    "torch.distributed.tensor",
+    "torch.distributed.optim",
     "torch._inductor.compile_fx",
     "ftsup.trainer.runtime.job",
 )
 # What torch's later imports read, less what those imports set themselves.
 _TORCH_PREFIXES = ("TORCH", "PYTORCH")
+# A script that runs no collective and no step is taken to be under way after this.
+_UNSEEN_START_S = 15.0
+# One that has imported nothing for so long is taken to have all that it needs.
+_SETTLED_S = 2.0
+_POLL_S = 0.1
 
 
 class ImportWatch:
@@ -25,6 +34,7 @@ class ImportWatch:
 
     def __init__(self) -> None:
         self._at_start = dict(os.environ)
+        self._path = list(sys.path)
         self._at_import: dict[str, str] | None = None
         sys.meta_path.insert(0, self)
 
@@ -33,9 +43,12 @@ class ImportWatch:
             self._at_import = dict(os.environ)
 
     def report(self, agent: Agent) -> None:
-        """Waits for the first progress, by when the script has imported what it needs."""
-        agent.made_progress.wait()
-        if self._at_import is None:
+        """Waits until the script has imported what it needs. With no report, starts stay cold."""
+        agent.made_progress.wait(_UNSEEN_START_S)
+        while "torch" not in sys.modules:
+            time.sleep(_SETTLED_S)
+        _wait_for_imports(agent)
+        if self._at_import is None or self._has_another_torch():
             return
         later = _changes(self._at_import, dict(os.environ))
         agent.link.send(
@@ -45,6 +58,20 @@ class ImportWatch:
                 [name for name in _HEAVY_MODULES if name in sys.modules],
             )
         )
+
+    def _has_another_torch(self) -> bool:
+        """A script can put one on `sys.path` that a fork server would not find."""
+        usual, now = (PathFinder.find_spec("torch", path) for path in (self._path, sys.path))
+        return (usual and usual.origin) != (now and now.origin)
+
+
+def _wait_for_imports(agent: Agent) -> None:
+    """The first collective comes too early: optimizers and compilers are imported after it."""
+    modules, since = len(sys.modules), time.monotonic()
+    while len(agent.step_starts) < 2 and time.monotonic() - since < _SETTLED_S:
+        time.sleep(_POLL_S)
+        if len(sys.modules) != modules:
+            modules, since = len(sys.modules), time.monotonic()
 
 
 def _changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str | None]:
