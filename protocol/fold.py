@@ -336,6 +336,8 @@ class RunState:
     def _run_ended(self, event: ev.RunEnded) -> None:
         if event.step is not None and event.step < self.step:
             self._roll_back(event.step)
+        # The checkpoint can hold a last step whose report was lost with its rank.
+        self.step = self.step if event.step is None else event.step
         self._leave_training("ended", "downtime")
         self._charge()
         for incident in self._recovering:

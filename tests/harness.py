@@ -54,7 +54,7 @@ class Run:
 
     def config(self, **settings):
         """Options that point at a config file with these settings."""
-        path = self.cwd / f"{self.dir.name}.toml"
+        path = self.cwd / f"{self.dir.name[:20]}.toml"
         path.write_text(tomli_w.dumps(settings))
         return ["--config", path]
 

@@ -51,6 +51,10 @@ class Inquiry:
         self._out.emit(ReadStacks(generation.number, tuple(mute) if self.verdict.kills else ()))
 
     @property
+    def has_woken_ranks(self) -> bool:
+        return self.verdict.kills and self.reading_stacks
+
+    @property
     def is_final(self) -> bool:
         """Whether progress on some rank can no longer clear the suspicion."""
         stopped = any(view.stopped_at is not None for view in self._seen.generation.ranks)

@@ -230,6 +230,10 @@ class Live:
             self._note_progress()
         if not parts.ledger.completes(view.rank, report, generation.size, self.in_loop):
             return
+        doomed = self.condemned or (self._inquiry is not None and self._inquiry.has_woken_ranks)
+        if doomed and report.outcome != "snapshot":
+            # It will not survive, as when a stopped rank finishes it while giving its stack.
+            return
         if not self.in_loop:
             self._enter_loop(
                 max(each.restored.step if each.restored else 0 for each in generation.ranks)

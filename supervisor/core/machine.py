@@ -170,7 +170,11 @@ class Machine:
         intake.promote(generation, self._promotions)
         self._promotions += 1
         intake.finding_point = True
-        self._starter.find_point(restart.at_most, restart.from_memory)
+        at_most = restart.at_most
+        if at_most is not None and not restart.from_memory and self._saver.checkpoints:
+            # A commit since the decision may have pruned the checkpoint that it meant.
+            at_most = max(at_most, self._saver.checkpoints[0])
+        self._starter.find_point(at_most, restart.from_memory)
         return self._move(Stage.RUNNING)
 
     def _hints(self, ahead: int) -> Hints:
@@ -203,6 +207,8 @@ class Machine:
             self._saver.finish("final" if ended.finished else "stop", ended.step)
         failed = any(view.failed and view.left_at is None for view in live.generation.ranks)
         if live.has_exited and (self._stop or not failed):
+            if live.in_loop and ended is None and self._stop is None:
+                self._note_unfinished_loop(live)
             self._end(self._outcome(live))
         elif self._stop is not None:
             if self._out.now > self._stop[1]:
@@ -211,6 +217,16 @@ class Machine:
         elif ended is None and (live.generation.steps_finished or live.runs_without_steps):
             tracked = self._saver.protection in ("memory", "disk")
             self._standby.maintain(self._devices.in_use, tracked, self._hints(1))
+
+    def _note_unfinished_loop(self, live: Live) -> None:
+        step, ready = self._ledger.step, live.generation.ranks[0].ready
+        if ready is not None and step == ready.total_steps:
+            self._saver.final_step = step
+        elif self._saver.protection != "restart":
+            self._out.warn(
+                f"the script left job.steps() in step {step}, so the last checkpoint is of an "
+                "earlier moment; call job.stop() instead of break"
+            )
 
     def _outcome(self, live: Live | None) -> Ending:
         ended = live.loop_ended if live else None

@@ -12,10 +12,12 @@ from ftsup.supervisor.core.interval import Interval
 from ftsup.supervisor.core.setup import Setup
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 300.0
+_TRIES_PER_JOIN = 3
 
 
 @dataclass
 class _Write:
+    order: do.WriteSnapshot | do.JoinParts
     reason: str
     deadline: float
     is_last_look: bool
@@ -51,7 +53,7 @@ class Saver:
         self._writing: _Write | None = None
         self._parts: dict[int, dict[int, msg.PartWritten]] = {}
         self._joins: deque[do.JoinParts] = deque()
-        self._parts_s = 0.0
+        self._last_parts, self._parts_s = (-1, -1), 0.0
         self._tickets: list[int] = []
         self._saved_at = self._retry_at = 0.0
 
@@ -109,14 +111,14 @@ class Saver:
         self.interval.update(snapshots_on=False)
 
     def note_part(self, generation: Generation, rank: int, part: msg.PartWritten) -> None:
-        queued = any(join.step == part.step for join in self._joins)
-        if queued or part.step <= (self.committed or -1):
+        if (generation.number, part.step) <= self._last_parts:
             return
         parts = self._parts.setdefault(part.step, {})
         parts[rank] = part
         if len(parts) < generation.size:
             return
         del self._parts[part.step]
+        self._last_parts = generation.number, part.step
         self._asked, self._parts_s = False, max(each.seconds for each in parts.values())
         if error := next((each.error for each in parts.values() if each.error), None):
             self._out.emit(do.DiscardParts(generation.number, part.step))
@@ -192,15 +194,27 @@ class Saver:
         write, self._writing = self._writing, None
         if isinstance(result, WriteFailed):
             self._note_failure(result)
+            if isinstance(write.order, do.JoinParts):
+                self._retry_join(write.order)
         else:
             if isinstance(result, Committed):
-                self._note_commit(result, write.reason)
+                is_last = self._reason in ("final", "stop") and result.step >= self.final_step > 0
+                self._note_commit(
+                    result, self._reason if is_last and self._reason else write.reason
+                )
             if write.is_last_look:
                 self._last_look = False
             if isinstance(result, NothingToWrite):
                 self.snapshot = None
         self._reserve_next()
         self.tick()
+
+    def _retry_join(self, join: do.JoinParts) -> None:
+        """The ranks have gone on, so the parts are the only copy of that step."""
+        if self._joins or self.held or self.failures % _TRIES_PER_JOIN == 0:
+            self._out.emit(do.DiscardParts(join.generation, join.step))
+        else:
+            self._joins.append(join)
 
     def _note_commit(self, result: Committed, reason: str) -> None:
         now, step, digest = self._out.now, result.step, result.state_digest
@@ -230,7 +244,7 @@ class Saver:
     def _start(self, write: do.WriteSnapshot | do.JoinParts) -> None:
         last_look = self._last_look and isinstance(write, do.WriteSnapshot)
         deadline = self._out.awake + self._timeout_s
-        self._writing = _Write(self._reason or "interval", deadline, last_look)
+        self._writing = _Write(write, self._reason or "interval", deadline, last_look)
         self._exact_step, self._asked = None, False
         self._out.emit(write)
 

@@ -36,6 +36,8 @@ class Write:
     folder: Path
     skipped_steps: tuple[int, ...]
     began: float
+    of_parts: bool
+    """The ranks wrote the data, so a failure leaves it in place for another try."""
     pid: int | None = None
     aborted: bool = False
     stopped_since: float | None = None
@@ -116,7 +118,9 @@ class Checkpoints:
     def _start_writer(self, role: WriterRole, skipped_steps: tuple[int, ...]) -> None:
         context = self._context
         role.die_half_way, self.tear_next = self.tear_next, False
-        write = self._write = Write(role.step, Path(role.folder), skipped_steps, time.monotonic())
+        write = self._write = Write(
+            role.step, Path(role.folder), skipped_steps, time.monotonic(), role.memory is None
+        )
         log = context.run.logs / "writer.log"
 
         def started(pid: int) -> None:
@@ -153,8 +157,9 @@ class Checkpoints:
         self._context.loop.post(lambda: self._finish(write, result))
 
     def _fail(self, write: Write, problem: str) -> None:
-        with suppress(OSError):
-            remove(write.folder)
+        if not write.of_parts:
+            with suppress(OSError):
+                remove(write.folder)
         result = inputs.WriteFailed(write.step, clip(problem, 500))
         self._context.loop.post(lambda: self._finish(write, result))
 

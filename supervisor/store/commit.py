@@ -48,12 +48,12 @@ class Store:
 
     def commit(self, folder: Path, step: int, skipped_steps: tuple[int, ...]) -> Manifest:
         """Publish what the writer left in `folder`. Until the rename, nothing counts."""
-        report_path = folder / WRITER_REPORT_NAME
-        report = msgspec.json.decode(report_path.read_bytes(), type=WriterReport)
-        report_path.unlink()
+        report = msgspec.json.decode((folder / WRITER_REPORT_NAME).read_bytes(), type=WriterReport)
         for name in report.files:
             sync(folder / name)
         check_files(folder, report.files)
+        for name in set(os.listdir(folder)) - report.files.keys():
+            remove(folder / name)
         manifest = Manifest(
             format=MANIFEST_FORMAT,
             step=step,

@@ -65,7 +65,6 @@ def _join_parts(folder: Path, role: WriterRole) -> WriterReport:
     parts: list[dcp_writer.Part] = []
     while (path := dcp_writer.part_path(folder, len(parts))).exists():
         parts.append(msgspec.msgpack.decode(path.read_bytes(), type=dcp_writer.Part))
-        path.unlink()
     if role.die_half_way:
         os.kill(os.getpid(), signal.SIGKILL)
     if len(parts) != role.world_size:

@@ -43,6 +43,7 @@ class Keeper:
         self.good_step: int | None = None
         """The newest snapshot that every rank is known to have finished."""
         self._costs_s: deque[float] = deque(maxlen=9)
+        self._was_routine = False
 
     def prepare(self, tensor_bytes: int, wait: bool = False) -> None:
         self._slots.prepare(tensor_bytes, self.good_step)
@@ -59,7 +60,10 @@ class Keeper:
         return snapshot_state(map_snapshot(self._memory, snapshot))
 
     def note_cost(self, seconds: float) -> None:
-        self._costs_s.append(seconds + self.copier.take_device_stall_s())
+        """Of the latest snapshot. Setting a slot up happens once, and must not thin them out."""
+        seconds += self.copier.take_device_stall_s()
+        if self._was_routine:
+            self._costs_s.append(seconds)
 
     def interval(self, step_s: float) -> int:
         """Steps until the next snapshot, as far as this rank is concerned."""
@@ -75,6 +79,7 @@ class Keeper:
         objects = {name: msgspec.Raw(_encode(data)) for name, data in capture.objects.items()}
         values_bytes = sum(len(name) + len(data) for name, data in objects.items())
         on_cpu = self._state.device.type == "cpu"
+        self._was_routine = self._slots.was_used(index, plan)
         slow = not self._slots.is_ready(index, plan) or (on_cpu and plan.total_bytes > _QUICK_BYTES)
         with self._saving(slow):
             try:

@@ -43,6 +43,10 @@ class Slot:
         self.finite_regions: list[torch.Tensor] = []
         self.layout_bytes = 0
 
+    @property
+    def was_used(self) -> bool:
+        return self.plan is not None
+
     def unpin(self) -> None:
         if self.pinned:
             torch.cuda.cudart().cudaHostUnregister(self.raw.data_ptr())
@@ -100,6 +104,11 @@ class Slots:
 
     def is_ready(self, index: int, plan: Plan) -> bool:
         return self._sizes.get(index, 0) >= plan.total_bytes and self._slots[index].done()
+
+    def was_used(self, index: int, plan: Plan) -> bool:
+        if not self.is_ready(index, plan) or self._slots[index].exception() is not None:
+            return False
+        return self._slots[index].result().was_used
 
     def open(self, index: int, plan: Plan, values_bytes: int) -> Slot:
         """Clear the slot's header and make it fit. Raises OSError where memory is short."""

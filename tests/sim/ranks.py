@@ -1,0 +1,241 @@
+"""A simulated generation: ranks that start, park, train in lockstep and suffer faults."""
+
+import math
+import signal
+from dataclasses import dataclass, field
+
+from ftsup.protocol import messages as msg
+from ftsup.supervisor.core import inputs
+
+STEP_S = 0.2
+
+
+def loss_at(step):
+    return 1 / (step + 1)
+
+
+@dataclass
+class Rank:
+    number: int
+    alive: bool = True
+    up: bool = False
+    promoted: bool = False
+    ready: bool = False
+    restored: bool = False
+    condition: str | None = None
+    """`stopped`, `deadlock` or `gil`."""
+    sequence: int = 0
+    phase: str | None = None
+    phase_number: int = 0
+    reports: list = field(default_factory=list)
+
+    @property
+    def runs(self):
+        return self.alive and self.condition is None
+
+    @property
+    def answers(self):
+        return self.alive and self.up and self.condition in (None, "deadlock")
+
+
+class SimGeneration:
+    def __init__(self, world, order):
+        self.world, self.order, self.number = world, order, order.generation
+        self.ranks = [Rank(number) for number in range(len(order.devices))]
+        self.restore = None
+        self.step = None
+        self.collectives = 0
+        self.killed = False
+        self.culprits = set()
+        """Ranks that may rightly be blamed."""
+        self.troubled = False
+        """Something has happened that can justify an incident."""
+        self.poisoned = None
+        self.save_soon = self.stop_soon = False
+        self.blocked = False
+        world.after(world.jitter(0.05), self._spawned)
+
+    def _spawned(self):
+        self.world.tell(inputs.Spawned(self.number, [1000 + rank.number for rank in self.ranks]))
+        for rank in self.ranks:
+            self.world.after(self.world.jitter(0.3), lambda rank=rank: self._come_up(rank))
+
+    def send(self, rank, message):
+        if rank.alive:
+            self.world.carry(self, rank.number, inputs.FromRank(self.number, rank.number, message))
+
+    def _come_up(self, rank):
+        if rank.runs:
+            rank.up = True
+            self.send(rank, msg.Hello(1000 + rank.number))
+            self._keep_beating(rank)
+            if not self.order.parked:
+                self._run_script(rank)
+
+    def _keep_beating(self, rank):
+        if rank.alive:
+            self._beat(rank)
+            self.world.after(msg.HEARTBEAT_S, lambda: self._keep_beating(rank))
+
+    def _beat(self, rank):
+        if rank.answers:
+            rank.sequence += 1
+            waiting = self.blocked and rank.runs
+            beat = msg.Heartbeat(
+                rank.sequence, self.collectives, waiting, rank.phase, uses_api=True
+            )
+            beat.phase_number = rank.phase_number
+            self.send(rank, beat)
+
+    def _enter(self, rank, phase):
+        rank.phase, rank.phase_number = phase, rank.phase_number + 1
+        self._beat(rank)
+
+    def _run_script(self, rank):
+        def ready():
+            if rank.runs:
+                rank.ready = True
+                self.send(rank, msg.Ready(True, 1000, self.world.total_steps))
+
+        self.world.after(self.world.jitter(0.8), ready)
+
+    def obey(self, rank, command):
+        if not rank.answers:
+            return
+        match command:
+            case msg.Promote() if not rank.promoted:
+                rank.promoted = True
+                if self.order.parked:
+                    self._run_script(rank)
+            case msg.Restore() if not rank.restored:
+                self.restore, rank.restored = command, True
+                self.world.check_restore(self, command)
+                self.world.after(self.world.jitter(0.05), lambda: self._restored(rank))
+            case msg.SaveSoon():
+                self.save_soon = True
+            case msg.StopSoon():
+                self.stop_soon = True
+            case msg.Examine():
+                behind = not (self.blocked and rank.runs)
+                issued = [msg.Operation("0", self.collectives, "all_reduce", True, None, 0.0)]
+                pending = [msg.Operation("0", self.collectives + 1, "all_reduce", False, None, 0.0)]
+                self.send(rank, msg.Evidence(command.request, issued + ([] if behind else pending)))
+
+    def _restored(self, rank):
+        if not rank.runs:
+            return
+        step = self.restore.step
+        rank.reports = [msg.StepDone(s, STEP_S, metrics={"loss": loss_at(s)}) for s in range(step)][
+            -16:
+        ]
+        self.send(rank, msg.Restored(step, list(rank.reports)))
+        rank.ready = "restored"
+        if all(each.ready == "restored" for each in self.ranks):
+            self.step = step
+            self._next_step()
+
+    def _next_step(self):
+        world = self.world
+        if self.step >= world.total_steps:
+            self._leave(finished=True)
+        elif world.rng.random() < 0.02:
+            # A long evaluation on rank 0 alone.
+            self._enter(self.ranks[0], "eval")
+            self.blocked = False
+            world.after(world.jitter(5.0), self._end_phase)
+        else:
+            world.after(world.jitter(STEP_S), self._finish_step)
+
+    def _end_phase(self):
+        if self.ranks[0].runs:
+            self._enter(self.ranks[0], None)
+        self.world.after(self.world.jitter(STEP_S), self._finish_step)
+
+    def _finish_step(self):
+        world = self.world
+        if not all(rank.runs for rank in self.ranks):
+            self.blocked = True
+            return
+        step, self.step, self.collectives = self.step, self.step + 1, self.collectives + 1
+        if step == world.bad_batch and step not in self.restore.skipped_steps:
+            self.poisoned, self.troubled = 0, True
+            self.culprits.add(0)
+        in_memory = self.restore.protection == "memory"
+        outcome = (
+            "non_finite" if self.poisoned is not None else "snapshot" if in_memory else "finite"
+        )
+        if outcome == "snapshot":
+            world.note_snapshot(self, self.step)
+        for rank in self.ranks:
+            loss = math.nan if rank.number == self.poisoned else loss_at(step)
+            self.send(rank, msg.StepDone(step, STEP_S, 0.0, outcome, {"loss": loss}))
+        if outcome == "non_finite":
+            return
+        every, last = world.config.ckpt_every_steps, self.step >= world.total_steps
+        due = last or self.save_soon or self.stop_soon or (every and self.step % every == 0)
+        self.save_soon = False
+        if due and not in_memory:
+            world.parts.add((self.number, self.step))
+            for rank in self.ranks:
+                self.send(rank, msg.PartWritten(self.step, 0.1))
+        if self.stop_soon and not last:
+            self._leave(finished=False)
+        else:
+            self._next_step()
+
+    def _leave(self, finished):
+        for rank in self.ranks:
+            if rank.runs:
+                self.send(rank, msg.LoopEnded(self.step, finished))
+                if finished:
+                    self._enter(rank, msg.PHASE_EXIT)
+                code = 0 if finished else 75
+                self.world.after(
+                    self.world.jitter(0.3), lambda r=rank, c=code: r.runs and self.exit(r, c)
+                )
+
+    def exit(self, rank, code):
+        if rank.alive:
+            rank.alive = False
+            self.world.tell_after_messages(self, inputs.RankExited(self.number, rank.number, code))
+
+    def suffer(self, kind, rank):
+        if not rank.runs or self.killed:
+            return
+        self.troubled = True
+        self.culprits.add(rank.number)
+        if kind == "nan":
+            self.poisoned = rank.number
+        elif kind in ("crash", "exception"):
+            if kind == "exception":
+                self.send(rank, msg.Failed("exception", "RuntimeError", "", self.world.now))
+            rank.condition = "gil"
+            code = 1 if kind == "exception" else -signal.SIGKILL
+            self.world.after(self.world.jitter(0.05), lambda: self.exit(rank, code))
+            # Its peers may notice first.
+            for peer in self.ranks:
+                if peer.runs and self.step is not None and self.world.rng.random() < 0.7:
+                    self.world.after(
+                        self.world.jitter(0.05), lambda peer=peer: self._fail_as_peer(peer)
+                    )
+        else:
+            rank.condition = kind
+
+    def _fail_as_peer(self, rank):
+        if rank.runs and rank.phase is None:
+            self.send(rank, msg.Failed("peer", "Connection closed by peer", "", self.world.now))
+            rank.condition = "gil"
+            self.world.after(self.world.jitter(0.5), lambda: self.exit(rank, 1))
+
+    def kill(self):
+        self.killed = True
+        for rank in self.ranks:
+            rank.condition = "gil"
+        # Now and then a rank is slow to die, as when it frees a large GPU.
+        delay_s = self.world.jitter(self.world.rng.choice([0.02, 0.02, 2.0]))
+        self.world.after(delay_s, self._die)
+
+    def _die(self):
+        for rank in self.ranks:
+            self.exit(rank, -signal.SIGKILL)
+        self.world.tell_after_messages(self, inputs.GenerationGone(self.number))

@@ -1,0 +1,24 @@
+from collections import Counter
+
+import pytest
+
+from ftsup.supervisor.core import diagnosis
+from tests.sim.world import OTHER_FAULTS, RANK_FAULTS, simulate
+
+
+def test_the_core_survives_overlapping_faults():
+    counts = sum((simulate(seed) for seed in range(200)), Counter())
+    happened = [*RANK_FAULTS, *OTHER_FAULTS, "lost", "late", "doubled", "commit"]
+    happened += ["incident crash", "incident hang", "incident nan"]
+    assert [name for name in happened if counts[name] < 10] == []
+
+
+def test_a_seed_replays_exactly():
+    assert simulate(7) == simulate(7)
+
+
+def test_the_simulator_catches_a_wrong_blame(monkeypatch):
+    monkeypatch.setattr(diagnosis, "_blame", lambda seen, waiting: ("stuck", 0, "rank 0"))
+    with pytest.raises(AssertionError, match="wrong rank"):
+        for seed in range(50):
+            simulate(seed)
