@@ -91,6 +91,19 @@ def test_a_bad_shard_starts_no_rank(run):
     assert not run.dir.exists()
 
 
+def test_a_restart_refuses_data_that_changed_under_the_run(run):
+    write_shard(run.cwd / "data" / "train_0.bin", range(200))
+    train = {"data": "data", "vocab_size": 256}
+    process = run.popen(*run.small(1, 10**6, train=train, standby="warm"))
+    run.wait_for_steps(3)
+    write_shard(run.cwd / "data" / "train_1.bin", range(200))
+    run.ftsup("inject", "crash", "--rank", 0, run.dir)
+    assert process.wait() == 1
+    first, second = run.events("incident_opened")
+    assert (first["kind"], first["action"], second["action"]) == ("crash", "restart", "fail")
+    assert "data changed during the run, from 200 tokens" in second["evidence"]
+
+
 def test_plain_python_runs_the_same_loop(run):
     _, path = run.config(train=TRAIN)
     command = [sys.executable, "-m", "ftsup.trainer.gpt2", path]

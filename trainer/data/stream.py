@@ -92,6 +92,26 @@ class TokenStream:
             count -= len(piece)
 
 
+class DataMark:
+    """Saved with the model. A restarted rank opens the files anew, and they may have changed."""
+
+    def __init__(self, stream: TokenStream) -> None:
+        self._opened = self._trained_on = stream.fingerprint()
+
+    def state_dict(self) -> dict[str, str]:
+        return {"fingerprint": self._trained_on}
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        self._trained_on = state["fingerprint"]
+
+    def check(self) -> None:
+        if self._opened != self._trained_on:
+            raise UsageError(
+                f"the training data changed during the run, from {self._trained_on} to "
+                f"{self._opened}; put the files back as they were, and resume"
+            )
+
+
 def _sample_starts(length: int, samples: int) -> list[int]:
     last = max(0, length - SAMPLE_TOKENS)
     return [last * sample // (samples - 1) for sample in range(samples)]

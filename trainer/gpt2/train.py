@@ -13,6 +13,7 @@ import ftsup
 from ftsup.protocol.config import load_config
 from ftsup.protocol.errors import UsageError
 from ftsup.protocol.train_config import TrainConfig
+from ftsup.trainer.data.stream import DataMark
 from ftsup.trainer.gpt2.execution import peak_flops
 from ftsup.trainer.gpt2.profile import CommunicationProfile
 from ftsup.trainer.gpt2.settings import check_world_size, load_recipe
@@ -30,7 +31,8 @@ def train(config: TrainConfig) -> None:
     if job.rank == 0:
         print(f"{recipe.train.model}, {recipe.shape.parameters:,} parameters: {trainer.how}")
 
-    job.track(model=trainer.model, optimizer=trainer.optimizer)
+    data = DataMark(corpus.train)
+    job.track(model=trainer.model, optimizer=trainer.optimizer, data=data)
     job.describe(
         parameters=recipe.shape.parameters,
         tokens_per_step=recipe.tokens_per_step,
@@ -38,7 +40,10 @@ def train(config: TrainConfig) -> None:
         peak_flops=_peak_flops(config, job.device),
     )
 
-    for step in job.steps(recipe.steps, warmup=trainer.warm_up):
+    job.restore(warmup=trainer.warm_up)
+    data.check()
+
+    for step in job.steps(recipe.steps):
         if recipe.profiles(step):
             with job.phase("profile"):
                 profile.start()
