@@ -121,6 +121,8 @@ class Narrator:
 
     def _detail(self, event: ev.IncidentOpened) -> str:
         """A rank's traceback, or else its last words unless they are on the terminal already."""
+        if event.detail.startswith("ftsup.") and "\n" not in event.detail.strip():
+            return ""
         if event.cause != "exit" or event.rank is None or self.state.generation is None:
             return event.detail
         if self._echo is not None and self._echo.shows_errors_of(event.rank):

@@ -1,7 +1,9 @@
 """The public API: `ftsup.init()` and the `Job` that it returns."""
 
+import atexit
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +21,7 @@ from ftsup.protocol.launch import STOP_SIGNALS, RankRole, take_launch
 from ftsup.protocol.units import parse_duration
 from ftsup.trainer.runtime import agent as agents
 from ftsup.trainer.runtime.completion import hold_scalar
+from ftsup.trainer.runtime.drill import Drill
 from ftsup.trainer.runtime.loop import SupervisedLoop
 from ftsup.trainer.runtime.recorder import OWN_GROUP_TIMEOUT_S
 from ftsup.trainer.state.saved import SavedState
@@ -70,6 +73,13 @@ def _join_group(device: torch.device, supervised: bool) -> None:
     if "RANK" not in os.environ:
         options |= {"store": HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group(**options)
+    atexit.register(_leave_group, os.getpid())
+
+
+def _leave_group(pid: int) -> None:
+    """Left to the interpreter's teardown, a group can abort. After an exception it can block."""
+    if os.getpid() == pid and dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
 
 
 class Job:
@@ -86,6 +96,7 @@ class Job:
         """The step from which the run went on after its latest NaN or loss spike."""
         self._agent = agent
         self._state = TrackedState(self.rank, self.world_size, device)
+        self._drill = Drill.if_ordered(agent, self._state)
         self._description = msg.Ready(tracked=False)
         self._loop: SupervisedLoop | None = None
         self._order: msg.Restore | None = None
@@ -139,13 +150,16 @@ class Job:
         if self._looping:
             raise DoNotRetry("job.steps() can run only once; run all stages in that one loop")
         self._looping = True
+        if self._drill is not None:
+            n = self._drill.shorten(n)
         self._description.total_steps = max(int(n), 0)
         first = self.restore(warmup)
         if start is not None and (self._order is None or self._order.source == "start"):
             first = int(start)
         if self._loop is None or self._order is None:
             return self._unsupervised_steps(first, n)
-        return self._loop.run(first, n, self._order, self._reports)
+        steps = self._loop.run(first, n, self._order, self._reports)
+        return steps if self._drill is None else self._drill.follow(steps)
 
     def log(self, **values: Any) -> None:
         """Record numbers for this step, averaged over ranks. It never waits for a GPU."""
@@ -190,6 +204,8 @@ class Job:
         # Without tracked state nothing could undo the warm-up.
         if warmup is not None and not tracked:
             raise DoNotRetry("a warm-up needs job.track(), so that its effects can be undone")
+        if self._drill is not None:
+            self._drill.has_warmup = warmup is not None
         saved: SavedState | None = None
         warmup_s = 0.0
         if warmup is not None:

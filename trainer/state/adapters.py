@@ -1,15 +1,13 @@
-"""How each kind of tracked object gives up its state and takes it back.
+"""How models and optimizers give up their state and take it back.
 
-Models and optimizers are read directly rather than through `state_dict()`. That is many times
+They are read directly rather than through `state_dict()`. That is many times
 faster, which a snapshot after every step needs, and it avoids what `load_state_dict` does to an
 optimizer: aliasing the source, and casting the state to the parameter's type.
 """
 
-import random
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -115,17 +113,24 @@ class ModuleAdapter:
             )
 
 
+def local_optimizer(value: object) -> Optimizer | None:
+    """Where a ZeroRedundancyOptimizer keeps this rank's share of the state."""
+    inner = getattr(value, "optim", None) if hasattr(value, "consolidate_state_dict") else None
+    return inner if isinstance(inner, Optimizer) else None
+
+
 class OptimizerAdapter:
     """Keyed by parameter name, as `torch.distributed.checkpoint.state_dict` does it."""
 
     def __init__(self, name: str, optimizer: Optimizer, names: dict[int, str]) -> None:
+        """`names` has the parameters of tracked models. Any other is saved with the optimizer."""
         self.name, self.optimizer, self._names = name, optimizer, names
 
     @staticmethod
     def suits(optimizer: Optimizer) -> bool:
         """False for optimizers that keep state elsewhere than in `state` and `param_groups`."""
         kind = type(optimizer)
-        return (
+        return local_optimizer(optimizer) is not None or (
             kind.state_dict is Optimizer.state_dict
             and kind.load_state_dict is Optimizer.load_state_dict
             and not optimizer._optimizer_state_dict_post_hooks
@@ -146,6 +151,8 @@ class OptimizerAdapter:
         for group, named in zip(self.optimizer.param_groups, self._groups(), strict=True):
             groups.append({**group, "params": list(named)})
             for name, parameter in named.items():
+                if id(parameter) not in self._names:
+                    tensors[self.name, "parameters", name] = parameter
                 # A parameter that never got a gradient has no state.
                 for key, value in self.optimizer.state.get(parameter, {}).items():
                     if isinstance(value, torch.Tensor):
@@ -171,7 +178,9 @@ class OptimizerAdapter:
         leftovers = dict(state)
         state.clear()
         for path in loader.paths(self.name):
-            if len(path) == 4 and path[1] == "state":
+            if path[1] == "parameters":
+                loader.fill(path, parameters[str(path[2])])
+            elif len(path) == 4 and path[1] == "state":
                 parameter, key = parameters[str(path[2])], path[3]
                 reuse = leftovers.get(parameter, {}).pop(key, None)
                 state[parameter][key] = loader.create(path, like=parameter, reuse=reuse)
@@ -186,71 +195,3 @@ class OptimizerAdapter:
                     group[key].copy_(value)
                 else:
                     group[key] = value
-
-
-class StatefulAdapter:
-    """Anything with `state_dict()` and `load_state_dict()`."""
-
-    def __init__(self, name: str, stateful: Any) -> None:
-        self.name, self.stateful = name, stateful
-
-    def capture(self, tensors: Tensors) -> Any:
-        return encode(self.stateful.state_dict(), (self.name,), tensors)
-
-    def restore(self, data: Any, loader: Loader) -> None:
-        # Only a DTensor needs a pattern, and some objects do real work in state_dict().
-        likes: Tensors = {}
-        if loader.has_distributed(self.name):
-            self.capture(likes)
-        self.stateful.load_state_dict(
-            decode(data, lambda path: loader.create(path, like=likes.get(path)))
-        )
-
-
-class GeneratorState:
-    """Gives a random number generator of torch, NumPy or Python a state_dict."""
-
-    KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-    def __init__(self, generator: Any) -> None:
-        self._generator = generator
-
-    def state_dict(self) -> Any:
-        generator = self._generator
-        if isinstance(generator, np.random.Generator):
-            return generator.bit_generator.state
-        if isinstance(generator, torch.Generator):
-            return generator.get_state().numpy()
-        if hasattr(generator, "get_state"):
-            return generator.get_state(legacy=False)
-        version, words, gauss = generator.getstate()
-        return version, np.array(words, np.uint32), gauss
-
-    def load_state_dict(self, state: Any) -> None:
-        generator = self._generator
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = state
-        elif isinstance(generator, torch.Generator):
-            generator.set_state(torch.from_numpy(state))
-        elif hasattr(generator, "set_state"):
-            generator.set_state(state)
-        else:
-            version, words, gauss = state
-            generator.setstate((version, tuple(words.tolist()), gauss))
-
-
-class GlobalRandomness:
-    """The default generators of Python, NumPy, torch and this rank's GPU."""
-
-    def __init__(self, device: torch.device) -> None:
-        generators = {"python": random, "numpy": np.random, "torch": torch.default_generator}
-        if device.type == "cuda":
-            generators["cuda"] = torch.cuda.default_generators[device.index]
-        self._generators = {name: GeneratorState(each) for name, each in generators.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: generator.state_dict() for name, generator in self._generators.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in state.keys() & self._generators.keys():
-            self._generators[name].load_state_dict(state[name])

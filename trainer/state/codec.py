@@ -1,5 +1,6 @@
 """State that is not a tensor, as plain msgpack data. Unlike a pickle, loading it runs no code."""
 
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
@@ -13,7 +14,9 @@ from ftsup.protocol.errors import DoNotRetry
 StatePath = tuple[str | int, ...]
 Tensors = dict[StatePath, torch.Tensor]
 
-_PLAIN = frozenset({type(None), bool, float, str, bytes})
+_PLAIN = frozenset({type(None), bool, float, bytes})
+# msgpack holds only valid UTF-8, which the name of a file need not be.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SEQUENCES: dict[str, type] = {
     "list": list,
     "tuple": tuple,
@@ -39,6 +42,8 @@ def encode(value: Any, path: StatePath, tensors: Tensors) -> Any:
     kind = type(value)
     if kind in _PLAIN:
         return value
+    if kind is str:
+        return value if value.isascii() or not _SURROGATE.search(value) else ["str", _raw(value)]
     if kind is int:
         return value if -(1 << 63) <= value < 1 << 64 else ["int", hex(value)]
     if isinstance(value, torch.Tensor):
@@ -55,6 +60,10 @@ def encode(value: Any, path: StatePath, tensors: Tensors) -> Any:
         shape = value.shape if isinstance(value, np.ndarray) else None
         return ["numpy", value.dtype.str, shape, value.tobytes()]
     return _encode_rare(value, path)
+
+
+def _raw(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
 def _encode_mapping(value: Mapping[Any, Any], path: StatePath, tensors: Tensors) -> Any:
@@ -74,11 +83,11 @@ def _encode_rare(value: Any, path: StatePath) -> Any:
         case torch.device():
             return ["device", str(value)]
         case PurePath():
-            return ["path", str(value)]
+            return ["path", _raw(str(value))]
         case complex():
             return ["complex", value.real, value.imag]
         case range():
-            return ["range", value.start, value.stop, value.step]
+            return ["range", *map(hex, (value.start, value.stop, value.step))]
         case bytearray():
             return ["bytearray", bytes(value)]
     raise UnsavableState(
@@ -102,7 +111,8 @@ def decode(data: Any, tensor: Callable[[StatePath], Any]) -> Any:
         return defaultdict(_FACTORIES[rest[0]], pairs) if rest else _MAPPINGS[tag](pairs)
     if tag == "numpy":
         shape, raw = rest
-        flat = np.frombuffer(raw, np.dtype(body))
+        dtype = np.dtype(body)
+        flat = np.frombuffer(raw, dtype) if dtype.itemsize else np.zeros(1, dtype)
         return flat[0] if shape is None else flat.reshape(shape).copy()
     return _RARE[tag](body, *rest)
 
@@ -122,8 +132,9 @@ _RARE: dict[str, Callable[..., Any]] = {
     "int": lambda text: int(text, 16),
     "dtype": dtype_named,
     "device": torch.device,
-    "path": Path,
+    "str": lambda raw: raw.decode(errors="surrogatepass"),
+    "path": lambda raw: Path(raw.decode(errors="surrogatepass")),
     "complex": complex,
-    "range": range,
+    "range": lambda *bounds: range(*(int(each, 16) for each in bounds)),
     "bytearray": bytearray,
 }

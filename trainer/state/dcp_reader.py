@@ -55,7 +55,11 @@ def load_blob(path: Path, position: int, length: int) -> torch.Tensor:
     with path.open("rb") as file:
         file.seek(position)
         blob = io.BytesIO(file.read(length))
-    tensor = torch.load(blob, map_location="cpu", weights_only=True)
+    try:
+        tensor = torch.load(blob, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        # torch's own message advises loading it unsafely.
+        tensor = None
     if not isinstance(tensor, torch.Tensor):
         raise DamagedCheckpoint(f"{path.name} holds no tensor at byte {position}")
     return tensor

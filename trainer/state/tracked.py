@@ -26,6 +26,12 @@ from ftsup.trainer.state.layout import (
     make_plan,
 )
 from ftsup.trainer.state.loader import Loader
+from ftsup.trainer.state.objects import (
+    DataLoaderAdapter,
+    GeneratorState,
+    GlobalRandomness,
+    StatefulAdapter,
+)
 from ftsup.trainer.state.saved import SavedState, StateMismatch
 
 
@@ -59,13 +65,15 @@ class TrackedState:
     def add(self, name: str, value: Any) -> None:
         if name == RESERVED or self.objects.get(name, value) is not value:
             raise DoNotRetry(f"the name {name!r} is taken; track this object under another")
-        if not isinstance(value, adapters.GeneratorState.KINDS):
+        if not isinstance(value, GeneratorState.KINDS):
             for method in ("state_dict", "load_state_dict"):
                 if not callable(getattr(value, method, None)):
                     raise UnsavableState(
                         f"cannot track {name}: a {type(value).__qualname__} has no {method}()"
                     )
         self.objects[name] = value
+        if (inner := adapters.local_optimizer(value)) is not None:
+            self.add(f"{name}_shard", inner)
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -82,6 +90,12 @@ class TrackedState:
     def seal(self) -> None:
         """No more objects will be added."""
         self._watching.remove()
+        for name, value in self.objects.items():
+            for key, parameter in value.named_parameters() if isinstance(value, nn.Module) else ():
+                if nn.parameter.is_lazy(parameter):
+                    raise UnsavableState(
+                        f"cannot save {name}.{key}: it is lazy; run one forward pass first"
+                    )
         found = {
             name: adapters.ModuleAdapter(name, value)
             for name, value in self.objects.items()
@@ -92,18 +106,22 @@ class TrackedState:
             if isinstance(value, Optimizer) and adapters.OptimizerAdapter.suits(value):
                 names = _parameter_names(value, found)
                 self._adapters[name] = adapters.OptimizerAdapter(name, value, names)
-            elif isinstance(value, adapters.GeneratorState.KINDS):
-                generator = adapters.GeneratorState(value)
-                self._adapters[name] = adapters.StatefulAdapter(name, generator)
+            elif isinstance(value, GeneratorState.KINDS):
+                generator = GeneratorState(value)
+                self._adapters[name] = StatefulAdapter(name, generator)
+            elif DataLoaderAdapter.suits(value):
+                self._adapters[name] = DataLoaderAdapter(name, value)
             elif name not in found:
-                self._adapters[name] = adapters.StatefulAdapter(name, value)
+                self._adapters[name] = StatefulAdapter(name, value)
         # Last, since loading another object may draw random numbers.
-        randomness = adapters.GlobalRandomness(self.device)
-        self._adapters[RESERVED] = adapters.StatefulAdapter(RESERVED, randomness)
+        randomness = GlobalRandomness(self.device)
+        self._adapters[RESERVED] = StatefulAdapter(RESERVED, randomness)
 
     def capture(self, alone: bool = False) -> Capture:
         tensors: Tensors = {}
-        objects = {name: adapter.capture(tensors) for name, adapter in self._adapters.items()}
+        objects = {
+            name: _capture(name, adapter, tensors) for name, adapter in self._adapters.items()
+        }
         live = list(tensors.values())
         if alone:
             plan = make_plan(tensors, self._traits(tensors), self.rank, self.world_size, alone)
@@ -122,15 +140,17 @@ class TrackedState:
     def _traits(self, tensors: Tensors) -> list[Traits]:
         replicated = self._replicated_parameters()
         trained = {id(parameter) for parameter in self.trained_parameters()}
+        shards = [adapters.local_optimizer(optimizer) for optimizer in self.optimizers]
         for optimizer in self.optimizers:
+            alike = adapters.OptimizerAdapter.suits(optimizer) and optimizer not in shards
             for parameter, state in optimizer.state.items():
-                if id(parameter) in replicated and adapters.OptimizerAdapter.suits(optimizer):
+                if alike and id(parameter) in replicated:
                     replicated.update(id(value) for value in state.values())
 
         def role(path: StatePath, tensor: torch.Tensor) -> Role:
             owner = self.objects.get(str(path[0]))
             if isinstance(owner, Optimizer):
-                return "trained" if path[1] == "state" else "buffer"
+                return "trained" if path[1] in ("state", "parameters") else "buffer"
             if not isinstance(owner, nn.Module):
                 return "other"
             if id(tensor) in trained:
@@ -198,6 +218,13 @@ class TrackedState:
             if name != RESERVED or self.rank < len(saved.ranks):
                 adapter.restore(own.values.objects[name], loader)
         return own.values
+
+
+def _capture(name: str, adapter: adapters.Adapter, tensors: Tensors) -> Any:
+    try:
+        return adapter.capture(tensors)
+    except RecursionError:
+        raise UnsavableState(f"cannot save {name}: its state_dict() contains itself") from None
 
 
 def _parameter_names(

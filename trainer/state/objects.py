@@ -1,0 +1,117 @@
+"""How objects other than models and optimizers give up their state and take it back."""
+
+import gc
+import random
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftsup.protocol.errors import DoNotRetry
+from ftsup.trainer.state.codec import Tensors, decode, encode
+from ftsup.trainer.state.loader import Loader
+
+
+class StatefulAdapter:
+    """Anything with `state_dict()` and `load_state_dict()`."""
+
+    def __init__(self, name: str, stateful: Any) -> None:
+        self.name, self.stateful = name, stateful
+
+    def capture(self, tensors: Tensors) -> Any:
+        return encode(self.stateful.state_dict(), (self.name,), tensors)
+
+    def restore(self, data: Any, loader: Loader) -> None:
+        # Only a DTensor needs a pattern, and some objects do real work in state_dict().
+        likes: Tensors = {}
+        if loader.has_distributed(self.name):
+            self.capture(likes)
+        self.stateful.load_state_dict(
+            decode(data, lambda path: loader.create(path, like=likes.get(path)))
+        )
+
+
+class DataLoaderAdapter(StatefulAdapter):
+    """torchdata's StatefulDataLoader.
+
+    It makes its iterator when first asked for one or for its state, and draws a seed for that. Made
+    here, the draw comes before the random numbers are restored, and so leaves no trace.
+    """
+
+    def __init__(self, name: str, stateful: Any) -> None:
+        super().__init__(name, stateful)
+        self._drop_iterator()
+        stateful.state_dict()
+
+    @staticmethod
+    def suits(value: object) -> bool:
+        return hasattr(value, "_initial_iter_for_state_dict")
+
+    def restore(self, data: Any, loader: Loader) -> None:
+        self._drop_iterator()
+        super().restore(data, loader)
+        self.stateful.state_dict()
+
+    def _drop_iterator(self) -> None:
+        if self.stateful._iterator is None or self.stateful._initial_iter_for_state_dict:
+            return
+        iterator = weakref.ref(self.stateful._iterator)
+        self.stateful._iterator = None
+        if iterator() is not None:
+            gc.collect()
+        if iterator() is not None:
+            raise DoNotRetry(
+                f"the script already holds an iterator of {self.name}, which a restore cannot "
+                f"move. Call job.restore() before iter({self.name}), and give a warm-up a "
+                "batch of its own"
+            )
+
+
+class GeneratorState:
+    """Gives a random number generator of torch, NumPy or Python a state_dict."""
+
+    KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def state_dict(self) -> Any:
+        generator = self._generator
+        if isinstance(generator, np.random.Generator):
+            return generator.bit_generator.state
+        if isinstance(generator, torch.Generator):
+            return generator.get_state().numpy()
+        if hasattr(generator, "get_state"):
+            return generator.get_state(legacy=False)
+        version, words, gauss = generator.getstate()
+        return version, np.array(words, np.uint32), gauss
+
+    def load_state_dict(self, state: Any) -> None:
+        generator = self._generator
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif isinstance(generator, torch.Generator):
+            generator.set_state(torch.from_numpy(state))
+        elif hasattr(generator, "set_state"):
+            generator.set_state(state)
+        else:
+            version, words, gauss = state
+            generator.setstate((version, tuple(words.tolist()), gauss))
+
+
+class GlobalRandomness:
+    """The default generators of Python, NumPy, torch and this rank's GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        generators = {"python": random, "numpy": np.random, "torch": torch.default_generator}
+        if device.type == "cuda":
+            generators["cuda"] = torch.cuda.default_generators[device.index]
+        self._generators = {name: GeneratorState(each) for name, each in generators.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: generator.state_dict() for name, generator in self._generators.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in state.keys() & self._generators.keys():
+            self._generators[name].load_state_dict(state[name])
