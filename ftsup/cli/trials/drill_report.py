@@ -1,0 +1,162 @@
+"""What a drill has found: its JSON, and its table."""
+
+import msgspec
+from rich.text import Text
+
+from ftsup.cli.screen import Screen
+from ftsup.cli.trials.comparison import Cause, Comparison
+from ftsup.protocol.text import count
+from ftsup.protocol.units import format_bytes, format_duration
+
+_LEVELS = {
+    1: "Level 1: the script reports no steps, so the drill times detection and restart, up to "
+    "the new ranks' first collective. It cannot tell what work is lost, or compare results.",
+    2: "Level 2: the script reports steps and looks after its own state. Only the losses that it "
+    "logs can be compared.",
+    3: "Level 3: the state is tracked, so the logged losses and the final weights and optimizer "
+    "state are compared, bit for bit.",
+}
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    name: str
+    kind: str
+    rank: int
+    step: int | None
+    ok: bool = False
+    skipped: str | None = None
+    problem: str | None = None
+    named_rank: int | None = None
+    detect_s: float | None = None
+    recover_s: float | None = None
+    phases_s: dict[str, float] = {}
+    standby: str | None = None
+    restored_from: str | None = None
+    steps_redone: int | None = None
+    comparison: Comparison = msgspec.field(default_factory=Comparison)
+    cause: Cause | None = None
+
+
+class HotStandby(msgspec.Struct, kw_only=True):
+    fits: bool
+    in_force: bool
+    problem: str | None
+    recover_s: float | None
+    without_s: float | None
+    """The same recovery with the standby that is next best, or in force."""
+    gpu_used_bytes: int | None
+    gpu_used_without_bytes: int | None
+    gpu_total_bytes: int | None
+
+
+class Report(msgspec.Struct, kw_only=True):
+    ok: bool = False
+    run_dir: str
+    level: int
+    world_size: int
+    device: str
+    steps: int | None
+    step_time_s: float | None
+    compared: list[str]
+    """Of `losses` and `state_digest`."""
+    faults: list[Outcome] = []
+    hot_standby: HotStandby | None = None
+    notes: list[str] = []
+
+
+def show_start(report: Report, screen: Screen) -> None:
+    if report.steps is not None:
+        pace = format_duration(report.step_time_s or 0.0)
+        screen.print(f"Undisturbed: {count(report.steps, 'step')} of {pace}.")
+    text = _LEVELS[report.level]
+    if report.level > 1 and "losses" not in report.compared:
+        text += " It logs none: call job.log(loss=...)."
+    screen.entry(Text(), text)
+    screen.print()
+    screen.print(
+        _row("fault", "rank", "named", "detect", "recover", "from", "redone") + "result", "dim"
+    )
+
+
+def _row(*cells: str) -> str:
+    return "{:<12}{:>4}{:>7}{:>9}{:>9}  {:<7}{:>6}  ".format(*cells)
+
+
+def show_outcome(outcome: Outcome, screen: Screen) -> None:
+    if outcome.skipped is not None:
+        screen.print(f"{outcome.name:<12}not tried: {outcome.skipped}", "dim")
+        return
+    figures = [outcome.rank, outcome.named_rank, _time(outcome.detect_s), _time(outcome.recover_s)]
+    figures += [outcome.restored_from, outcome.steps_redone]
+    cells = ["-" if figure is None else str(figure) for figure in figures]
+    screen.print(Text.assemble(_row(outcome.name, *cells), _result(outcome)))
+
+
+def _time(seconds: float | None) -> str | None:
+    return None if seconds is None else format_duration(seconds)
+
+
+def _result(outcome: Outcome) -> tuple[str, str]:
+    matched, step = outcome.comparison.matched, outcome.comparison.first_differing_step
+    if outcome.problem is not None:
+        return "failed", "bold red"
+    if matched is False:
+        return "final state differs" if step is None else f"differs from step {step}", "bold red"
+    return ("matches", "green") if matched else ("not compared", "yellow")
+
+
+def show_end(report: Report, folder: str, screen: Screen) -> None:
+    explained: dict[str, list[Outcome]] = {}
+    for outcome in report.faults:
+        if outcome.problem is not None:
+            screen.heading(f"{outcome.name}: {outcome.problem}", "red")
+        elif outcome.cause is not None:
+            explained.setdefault(outcome.cause.text, []).append(outcome)
+    for cause, outcomes in explained.items():
+        names = ", ".join(each.name for each in outcomes)
+        screen.heading(f"{names}: {_difference(outcomes[0])}", "red")
+        screen.entry(Text("Likely cause: ", "bold"), f"{cause}.")
+    if report.hot_standby is not None:
+        screen.heading(_about_hot(report.hot_standby), "")
+    for note in report.notes:
+        screen.heading(note, "")
+    tried = [each for each in report.faults if each.skipped is None]
+    if report.ok:
+        same = "with the undisturbed run's result" if report.compared else "results not compared"
+        screen.heading(f"Passed: {count(len(tried), 'fault')} survived, {same}.", "bold green")
+    elif tried:
+        bad = sum(not each.ok for each in tried)
+        screen.heading(f"Failed: {bad} of {count(len(tried), 'fault')}.", "bold red")
+    else:
+        screen.heading("Failed: none of these faults can be tried on this job.", "bold red")
+    if tried:
+        first = next((each for each in tried if not each.ok), tried[0])
+        screen.print(f"Look closer with: ftsup replay {folder}/{first.name}")
+
+
+def _difference(outcome: Outcome) -> str:
+    found = outcome.comparison
+    if found.first_differing_step is None:
+        return "the final state is not the undisturbed run's."
+    return (
+        f"the first loss to differ is that of step {found.first_differing_step}, "
+        f"{found.loss!r} for {found.expected_loss!r}; the fault was in step {outcome.step}."
+    )
+
+
+def _about_hot(hot: HotStandby) -> str:
+    if not hot.fits:
+        return f"A hot standby does not work here: {hot.problem}."
+    text = "A hot standby fits"
+    if hot.gpu_used_bytes and hot.gpu_used_without_bytes and hot.gpu_total_bytes:
+        text += (
+            f": rank 0's GPU holds {format_bytes(hot.gpu_used_bytes)} with it and "
+            f"{format_bytes(hot.gpu_used_without_bytes)} without, of "
+            f"{format_bytes(hot.gpu_total_bytes)}"
+        )
+    if hot.recover_s is None or hot.without_s is None:
+        return f"{text}."
+    text += f". One crash cost {_time(hot.recover_s)} with it and {_time(hot.without_s)} without"
+    if hot.in_force:
+        return f"{text}. It is in force."
+    return f"{text}." + (" Turn it on with --standby hot." if hot.recover_s < hot.without_s else "")

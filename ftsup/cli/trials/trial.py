@@ -1,0 +1,160 @@
+"""One supervised run that a command starts, follows, and never leaves behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import typer
+
+from ftsup.cli.prepare import AlreadyFinished, Wishes, prepare
+from ftsup.protocol import control
+from ftsup.protocol import events as ev
+from ftsup.protocol.errors import FtsupError, UsageError
+from ftsup.protocol.eventlog import LogReader
+from ftsup.protocol.fold import RunState
+from ftsup.protocol.launch import die_with_parent, encode_launch
+from ftsup.protocol.rundir import RUNS, RunDir
+from ftsup.supervisor.shell import daemon
+from ftsup.supervisor.shell.children import last_output, python_command
+
+UNDISTURBED = "undisturbed"
+_POLL_S = 0.05
+_STOP_PATIENCE_S = 15.0
+
+
+class Trial:
+    """A context manager. Entering it again resumes the run."""
+
+    def __init__(self, wishes: Wishes, environment: dict[str, str], scratch: str = "") -> None:
+        """`scratch` names a folder to make in the run directory before the job starts."""
+        assert wishes.run_dir is not None
+        self.run = RunDir(wishes.run_dir.absolute())
+        self.state = RunState()
+        self._wishes, self._environment = wishes, environment
+        self._scratch = self.run.path / scratch
+        self._reader: LogReader | None = None
+        self._stop_asked = False
+
+    def __enter__(self) -> "Trial":
+        startup = prepare(self._wishes)
+        assert not isinstance(startup, AlreadyFinished)
+        self.config = startup.config
+        self._scratch.mkdir(exist_ok=True)
+        with self.run.supervisor_log.open("ab") as log:
+            # In a session of its own, so that Ctrl-C reaches only this process, which ends it.
+            self._process = subprocess.Popen(
+                [*python_command(__name__), str(os.getpid())],
+                env=os.environ | self._environment,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                pass_fds=[startup.lock_fd],
+                start_new_session=True,
+            )
+        os.close(startup.lock_fd)
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(encode_launch(startup).encode())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._process.poll() is None:
+            self.stop()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_PATIENCE_S)
+        # The guardian of a killed supervisor ends whatever that had started.
+        self._process.kill()
+        self._process.wait()
+
+    def follow(self) -> Iterator[ev.Event | None]:
+        """Each event once `state` has taken it in, and None as time passes, until the run ends."""
+        while True:
+            has_exited = self._process.poll() is not None
+            if self._reader is None and self.run.events.exists():
+                self._reader = LogReader(self.run.events)
+            for event in self._reader.read() if self._reader else ():
+                self.state.apply(event)
+                yield event
+            if has_exited:
+                return
+            yield None
+            time.sleep(_POLL_S)
+
+    def stop(self) -> None:
+        """At once, with no checkpoint."""
+        if not self._stop_asked:
+            self._stop_asked = True
+            try:
+                control.ask(self.run, control.Stop(now=True), control.Accepted)
+            except FtsupError:
+                self._process.kill()
+
+    def failure(self) -> str | None:
+        """Why the run ended, unless it finished or was stopped from here."""
+        ended = self.state.ended
+        if ended is not None and ended.state == "finished":
+            return None
+        if self._stop_asked and (ended is None or ended.state == "stopped"):
+            return None
+        if ended is not None:
+            return ended.reason
+        said = last_output(self.run.supervisor_log).strip()
+        return f"the supervisor ended with code {self._process.returncode}\n{said}".strip()
+
+
+def main() -> None:
+    """A supervisor that cannot outlive the command, even one that is killed."""
+    die_with_parent(int(sys.argv[1]))
+    daemon.main()
+
+
+@contextmanager
+def new_folder(given: Path | None, command: str) -> Iterator[Path]:
+    """One that holds nothing yet, so that no run is resumed or harmed. Removed if left empty."""
+    folder = given or RUNS / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
+    try:
+        if given is None and os.path.lexists(folder):
+            folder = folder.with_name(f"{folder.name}-{os.getpid()}")
+        made = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+        if not made and (not folder.is_dir() or any(folder.iterdir())):
+            raise UsageError(
+                f"{folder} already holds something, and a {command} touches no earlier run; "
+                "name a new directory, or leave --run-dir out"
+            )
+        folder.mkdir(parents=True, exist_ok=not made)
+    except OSError as error:
+        raise UsageError(
+            f"cannot use {folder}: {error.strerror}; choose another --run-dir"
+        ) from None
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            for each in made:
+                each.rmdir()
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Ctrl-C, SIGTERM and a lost terminal unwind the stack, which ends the trial under way."""
+    received = signal.SIGINT
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal received
+        received = signal.Signals(number)
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        with suppress(OSError):
+            print("\nftsup: interrupted", file=sys.stderr)
+        raise typer.Exit(128 + received) from None

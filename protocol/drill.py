@@ -1,0 +1,27 @@
+"""What `ftsup drill` tells the ranks of its runs, and what they tell it."""
+
+import msgspec
+
+DRILL_VARIABLE = "FTSUP_DRILL"
+GATE_NAME = "drill.gate"
+FACTS_NAME = "drill.json"
+
+
+class DrillOrder(msgspec.Struct):
+    steps: int
+    """The script ends once this many are done."""
+    hold_at: int
+    """In this step the ranks wait for the gate file, so that a standby has time to start."""
+
+
+class DrillFacts(msgspec.Struct):
+    """What rank 0 sees in its process as it passes the gate."""
+
+    ddp: bool = False
+    warmup: bool = False
+    untracked: list[str] = []
+    """Class names of objects that hold training state and are not tracked."""
+    deterministic: bool = False
+    gpu_used_bytes: int | None = None
+    """By all processes on its GPU, a hot standby among them."""
+    gpu_total_bytes: int | None = None
