@@ -56,6 +56,8 @@ def judge_shm(free_bytes: int) -> Check:
 
 def check_folder(path: Path, keep: int, state_bytes: int | None) -> list[Check]:
     """`path` need not exist: the nearest folder above it is tried instead."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        os.lstat(path)  # Raises for a name that is too long, or a folder that is closed to us.
     folder = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
     if not os.path.isdir(folder):
         text = f"{folder} is not a directory; choose another --run-dir"
