@@ -68,5 +68,7 @@ def _count_ranks(wanted: object, gpus: list[Gpu] | None, option: str) -> int:
             else os.cpu_count() or 1
         )
     if not (word.isascii() and word.isdecimal() and len(word) < 9 and 1 <= int(word) <= MAX_RANKS):
-        raise UsageError(f"{option} takes a number from 1 to {MAX_RANKS}; got {wanted!r}")
+        raise UsageError(
+            f"{option} takes a number from 1 to {MAX_RANKS}, auto, gpu or cpu; got {wanted!r}"
+        )
     return int(word)

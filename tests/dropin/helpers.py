@@ -1,0 +1,42 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.harness import PATIENCE_S
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES, SCRIPTS = ROOT / "examples", Path(__file__).parent / "scripts"
+ON_LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def python(run, *args, code=0):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=run.cwd,
+        env=run.env | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+        stdin=subprocess.DEVNULL,
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def torchrun(run, *args, code=0):
+    return python(run, "-m", "torch.distributed.run", *ON_LOOPBACK, *args, code=code)
+
+
+def faults(*texts):
+    return [word for text in texts for word in ("--fault", text)]
+
+
+def incidents(report, *keys):
+    """Stragglers are left out: a busy machine can make one."""
+    found = [each for each in report["incidents"] if each["kind"] != "straggler"]
+    return [tuple(each[key] for key in keys) for each in found]
+
+
+def lines_with(start, text):
+    """As a set, since a step that is redone prints its line again."""
+    return {line for line in text.splitlines() if line.startswith(start)}

@@ -1,0 +1,121 @@
+"""torchrun's flags, as far as they can be tested without starting a rank."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from torch.distributed.run import get_args_parser
+
+from ftsup.cli import launch, torchrun
+from ftsup.cli.prepare import prepare
+from ftsup.protocol.errors import UsageError
+from ftsup.supervisor.host.gpus import Gpu
+from ftsup.supervisor.shell.environment import rank_environment
+from tests.dropin.helpers import ROOT
+
+ACTIONS = [
+    each for each in get_args_parser()._actions if each.option_strings[:1] not in ([], ["-h"])
+]
+VALUES = {"node_rank": "0", "logs_specs": "default"}
+
+
+def wishes(*words):
+    """What the real command line makes of these words."""
+    found, app = [], typer.Typer(add_completion=False)
+    command = launch.launching_command(lambda wishes, as_json: found.append(wishes) or 0)
+    app.command(cls=launch.Command, context_settings=launch.CONTEXT)(command)
+    app(list(words), standalone_mode=False)
+    return found[0]
+
+
+@pytest.mark.parametrize("action", ACTIONS, ids=lambda action: action.dest)
+def test_every_flag_of_the_installed_torchrun_is_known_and_documented(action, monkeypatch):
+    value = [] if action.nargs == 0 else [VALUES.get(action.dest, "1")]
+    results = [wishes(option, *value, "x.py") for option in action.option_strings]
+    results += [
+        wishes(f"{option}={value[0]}", "x.py") for option in action.option_strings[-1:] if value
+    ]
+    assert all(each == results[0] for each in results)
+    # These four ask for what ftsup does anyway.
+    already = action.dest in ("nnodes", "node_rank", "standalone", "logs_specs")
+    assert (results[0] == wishes("x.py")) == already
+    assert f"`{torchrun.spelled(action.dest)}" in (ROOT / "docs/torchrun.md").read_text()
+    if type(action).__name__ in ("env", "check_env"):
+        monkeypatch.setenv(f"PET_{action.dest.upper()}", (value or ["1"])[0])
+        by_variable = wishes("x.py")
+        assert by_variable.settings == results[0].settings
+        assert len(by_variable.notices) == len(results[0].notices)
+
+
+def test_abbreviations_and_the_scripts_own_words():
+    settings = wishes(
+        "--nproc", "2", "--max_r=1", "--data", "-t", "--no-p", "x", "--m", "-r"
+    ).settings
+    assert settings == {
+        "nproc_per_node": "2",
+        "max_restarts": 1,
+        "data": "-t",
+        "no_python": True,
+        "script": "x",
+        "args": ["--m", "-r"],
+    }
+
+
+def test_an_option_beats_a_variable(monkeypatch):
+    monkeypatch.setenv("PET_NPROC_PER_NODE", "8")
+    monkeypatch.setenv("PET_ROLE", "a")
+    settings = wishes("--nproc-per-node", "2", "--role", "b", "x.py").settings
+    assert (settings["nproc_per_node"], settings["torchrun"]) == ("2", {"role": "b"})
+    assert "nproc_per_node" not in wishes("--gpus", "2", "x.py").settings
+
+
+def test_flags_without_effect_are_named_together():
+    (notice,) = wishes("--master-port", "29500", "--master_addr", "localhost", "x.py").notices
+    assert notice.startswith("--master-addr, --master-port have no effect: ")
+
+
+def test_another_interpreter_runs_as_any_program(monkeypatch):
+    monkeypatch.setenv("PYTHON_EXEC", sys.executable)
+    assert wishes("x.py").settings == {"script": "x.py", "args": []}
+    monkeypatch.setenv("PYTHON_EXEC", "/opt/python")
+    settings = wishes("-m", "x", "a").settings
+    assert (settings["script"], settings["args"]) == ("/opt/python", ["-u", "-m", "x", "a"])
+    assert settings["no_python"] and not settings["module"]
+
+
+def test_a_virtual_local_rank_sees_one_gpu():
+    gpu = Gpu(**dict.fromkeys(Gpu.__struct_fields__, "GPU-7"))
+    environment = rank_environment(3, Path("error.json"), gpu)
+    assert (environment["RANK"], environment["LOCAL_RANK"]) == ("3", "0")
+    assert environment["CUDA_VISIBLE_DEVICES"] == "GPU-7"
+
+
+@pytest.mark.parametrize(
+    "words, complaint",
+    [
+        ("--nnodes 2", "one host only"),
+        ("--nnodes 1:4", "one host only"),
+        ("--nnodes many", "whole number"),
+        ("--node_rank 1", "one host only"),
+        ("--m", "could be --max-restarts or --module or"),
+        ("--tee 4", "--tee takes 0"),
+        ("--redirects 0:1,", "--redirects takes 0"),
+        ("--tee --standalone", "--tee needs a value"),
+        ("--standalone=1", "takes no value"),
+        ("--local-ranks-filter 0,a", "whole number"),
+        ("--logs-specs mine", "plug-in"),
+        ("--log-dir x.py/logs", "no directory"),
+        ("--virtual-local-rank", "needs a GPU"),
+        ("--shutdown-timeout 5 --grace 5s", "only one"),
+        ("--nproc-per-node xpu", "auto, gpu or cpu"),
+        ("--nproc-per-node gpu", "finds no GPU"),
+        ("-m --no-python", "exclude each other"),
+    ],
+)
+def test_a_refusal_gives_its_reason_and_leaves_nothing(words, complaint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "x.py").touch()
+    with pytest.raises(UsageError, match=complaint):
+        prepare(wishes("--device", "cpu", *words.split(), "x.py"))
+    assert [path.name for path in tmp_path.iterdir()] == ["x.py"]
