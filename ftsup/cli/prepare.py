@@ -35,7 +35,7 @@ from ftsup.supervisor.host.storage import check_storage
 from ftsup.supervisor.resume import check_resume
 from ftsup.supervisor.source import source_files, source_hashes
 from ftsup.supervisor.startup import Startup, read_history
-from ftsup.supervisor.store.catalog import newest_manifest
+from ftsup.supervisor.store.catalog import is_intact, newest_manifest
 
 
 @dataclass
@@ -80,7 +80,8 @@ def prepare(wishes: Wishes) -> Startup | AlreadyFinished:
             notices += check_resume(before, config, manifest, identity, code)
         finished = history.ended is not None and history.ended.state == "finished"
         same_code = manifest is None or manifest.code == code
-        if finished and before is not None and _job(before) == _job(config) and same_code:
+        same_job = before is not None and _job(before) == _job(config) and same_code
+        if finished and same_job and (not history.checkpoints or is_intact(run, history.step)):
             os.close(lock_fd)
             return AlreadyFinished(run, history.step)
         _lay_out(run, config)

@@ -11,6 +11,7 @@ from ftsup.protocol.manifest import (
     DamagedCheckpoint,
     FileRecord,
     Manifest,
+    checkpoint_name,
     checkpoint_step,
     read_manifest,
 )
@@ -63,6 +64,14 @@ def verify(checkpoint: Checkpoint) -> Manifest:
     except OSError as error:
         raise DamagedCheckpoint(f"it cannot be read: {error.strerror}") from None
     return manifest
+
+
+def is_intact(run: RunDir, step: int) -> bool:
+    try:
+        verify(Checkpoint(step, run.checkpoints / checkpoint_name(step)))
+    except DamagedCheckpoint:
+        return False
+    return True
 
 
 def newest_manifest(run: RunDir) -> Manifest | None:

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from statistics import median_low
 
 import msgspec
 import torch
@@ -71,7 +70,9 @@ class Keeper:
             return self._role.snapshot_every
         if len(self._costs_s) < _COSTS_NEEDED or step_s <= 0:
             return 1
-        return max(math.ceil(median_low(self._costs_s) / (_BUDGET * step_s)), 1)
+        # A low quartile, since a rank that is preempted in a copy leaves its core to another.
+        cost_s = sorted(self._costs_s)[len(self._costs_s) // 4]
+        return max(math.ceil(cost_s / (_BUDGET * step_s)), 1)
 
     def snapshot(self, step: int, finishing: bool) -> Finish:
         capture = self._state.capture()

@@ -1,0 +1,83 @@
+"""Feeds the core by hand, on a clock of the test's own."""
+
+from ftsup.protocol import events as ev
+from ftsup.protocol import messages as msg
+from ftsup.protocol.config import build_config
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.core.machine import Machine
+from ftsup.supervisor.core.setup import Past, Setup
+
+
+class Rig:
+    def __init__(self, ranks=2, past=None, **settings):
+        settings = {"nproc_per_node": ranks, "device": "cpu", "standby": "off"} | settings
+        setup = Setup(build_config(settings), "host", tuple(range(ranks)), (), past or Past())
+        self.machine, self.ranks = Machine(setup), range(ranks)
+        self.now, self.given, self.step, self._beats = 0.0, [], 0, 0
+        self.feed(inputs.Begin())
+        self.feed(inputs.ForksPrepared())
+        self.come_up()
+
+    def feed(self, happened):
+        self.given += self.machine.handle(happened, self.now)
+
+    @property
+    def generation(self):
+        return self.orders(do.Spawn)[-1].generation
+
+    def orders(self, kind):
+        return [order for order in self.given if isinstance(order, kind)]
+
+    def logged(self, kind):
+        return [order.event for order in self.orders(do.Log) if isinstance(order.event, kind)]
+
+    @property
+    def incidents(self):
+        return self.logged(ev.IncidentOpened)
+
+    def say(self, message, ranks=None):
+        for rank in self.ranks if ranks is None else ranks:
+            self.feed(inputs.FromRank(self.generation, rank, message))
+
+    def beat(self, ranks=None, **fields):
+        self._beats += 1
+        self.say(msg.Heartbeat(self._beats, **fields), ranks)
+
+    def come_up(self):
+        self.feed(inputs.Spawned(self.generation, [100 + rank for rank in self.ranks]))
+        self.feed(inputs.RestorePoint("memory" if self.step else "start", self.step, ()))
+        self.say(msg.Hello(100))
+
+    def enter_loop(self):
+        self.say(msg.Ready(tracked=True))
+        self.feed(inputs.MemoryMeasured(None))
+        self.say(msg.Restored(self.step))
+
+    def train(self, steps, step_s=0.1):
+        for _ in range(steps):
+            self.now += step_s
+            self.say(msg.StepDone(self.step, step_s, outcome="snapshot"))
+            self.step += 1
+
+    def idle(self, seconds, tick_s=0.1, probe=None):
+        """Silence, in which the shell answers what it is asked. Ends early at an incident."""
+        end, incidents = self.now + seconds, len(self.incidents)
+        while self.now < end and len(self.incidents) == incidents:
+            self.now += tick_s
+            before = len(self.given)
+            self.feed(inputs.Tick())
+            for order in self.given[before:]:
+                if isinstance(order, do.ReadStacks):
+                    self.feed(inputs.StacksRead(order.generation, {}))
+                elif isinstance(order, do.Probe) and probe:
+                    self.feed(inputs.Probed(order.generation, **probe))
+
+    def restart(self):
+        before = self.generation
+        self.feed(inputs.GenerationGone(before))
+        waited_from = self.now
+        while self.generation == before:
+            self.idle(0.05, 0.05)
+        self.come_up()
+        return self.now - waited_from
