@@ -19,6 +19,13 @@ from ftsup.cli.doctor.compute import TorchFacts, judge_torch
 from ftsup.cli.doctor.examine import run_doctor
 from ftsup.protocol.config import RunConfig
 from ftsup.protocol.errors import UsageError
+from ftsup.protocol.manifest import (
+    MANIFEST_NAME,
+    FileRecord,
+    Manifest,
+    checkpoint_name,
+    encode_manifest,
+)
 from ftsup.protocol.rundir import Holder, RunDir, process_start
 from ftsup.supervisor.host import features, memory
 
@@ -114,6 +121,18 @@ def test_an_existing_run_is_read_and_not_changed(ask, tmp_path):
     holder = Holder(socket.gethostname(), os.getpid(), process_start(os.getpid()), "")
     run.holder_file.write_bytes(msgspec.json.encode(holder))
     assert run_doctor({}, None, run.path, as_json=True) == 1
+
+
+def test_a_resume_cannot_change_the_model(ask, tmp_path):
+    run = RunDir(tmp_path / "run")
+    folder = run.checkpoints / checkpoint_name(5)
+    folder.mkdir(parents=True)
+    fields = {"format": 1, "step": 5, "world_size": 1, "created": 0.0, "version": "0"}
+    manifest = Manifest(**fields, state_digest="", files={"data": FileRecord(0, "")})
+    (folder / MANIFEST_NAME).write_bytes(encode_manifest(manifest))
+    run.config.write_text('device = "cpu"\nmodel = "tiny"\n')
+    assert ask(0, run.path, model="tiny")[1]["job"] == "tiny, ddp"
+    assert "trains tiny" in ask(1, run.path, model="gpt2")[0]["model"]
 
 
 @pytest.mark.parametrize("options", [{"model": "gpt5"}, {"gpus": 0}, {"device": "tpu"}])

@@ -20,6 +20,7 @@ from ftsup.protocol.errors import EXIT_FAILED, EXIT_FINISHED, UsageError
 from ftsup.protocol.rundir import RUNS, RunDir
 from ftsup.protocol.text import count
 from ftsup.supervisor.host.gpus import Gpu
+from ftsup.supervisor.store.catalog import newest_manifest
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 _NAME_WIDTH = 15
@@ -68,6 +69,7 @@ class Doctor:
         if run_dir is not None and os.path.isfile(RunDir(run_dir).config):
             stored = configs.config_settings(configs.load_config(RunDir(run_dir).config))
         self._settings = configs.merge(stored, self._given)
+        self._stored_model = stored.get("train", {}).get("model")
         gpus = self._settings.get("gpus", 1)
         if not (isinstance(gpus, int) and 1 <= gpus <= MAX_RANKS):
             raise UsageError(f"--gpus takes a number from 1 to {MAX_RANKS}; got {gpus!r}")
@@ -85,6 +87,11 @@ class Doctor:
             yield from checks
         yield compute.check_torch(config)
         placed = hardware is None or hardware.level != "fail"
+        model = config.train.model if config.train else None
+        if self._stored_model not in (None, model) and newest_manifest(RunDir(self._path)):
+            text = f"the run in {self._path} trains {self._stored_model}; choose another --run-dir"
+            yield Check("model", "fail", text)
+            placed = False
         if placed and needs.check is not None:
             yield needs.check
         state_bytes = needs.state_bytes if placed else None

@@ -9,6 +9,8 @@ from ftsup.protocol.fold import RunState
 
 # A first difference below this share of the loss looks like sums taken in another order.
 _ROUNDING = 1e-5
+UNREPEATABLE = ("nondeterministic_kernels", "unseeded")
+"""The causes that have nothing to do with a recovery."""
 
 
 class Comparison(msgspec.Struct):

@@ -4,7 +4,7 @@ import msgspec
 from rich.text import Text
 
 from ftsup.cli.screen import Screen
-from ftsup.cli.trials.comparison import Cause, Comparison
+from ftsup.cli.trials.comparison import UNREPEATABLE, Cause, Comparison
 from ftsup.protocol.text import count
 from ftsup.protocol.units import format_bytes, format_duration
 
@@ -124,6 +124,12 @@ def show_end(report: Report, folder: str, screen: Screen) -> None:
     if report.ok:
         same = "with the undisturbed run's result" if report.compared else "results not compared"
         screen.heading(f"Passed: {count(len(tried), 'fault')} survived, {same}.", "bold green")
+    elif tried and all(each.ok or _is_unrepeatable(each) for each in tried):
+        screen.heading(
+            f"Not proven: {count(len(tried), 'fault')} survived, but a job that does not repeat "
+            "itself cannot show that the result is the same.",
+            "bold yellow",
+        )
     elif tried:
         bad = sum(not each.ok for each in tried)
         screen.heading(f"Failed: {bad} of {count(len(tried), 'fault')}.", "bold red")
@@ -132,6 +138,10 @@ def show_end(report: Report, folder: str, screen: Screen) -> None:
     if tried:
         first = next((each for each in tried if not each.ok), tried[0])
         screen.print(f"Look closer with: ftsup replay {folder}/{first.name}")
+
+
+def _is_unrepeatable(outcome: Outcome) -> bool:
+    return outcome.cause is not None and outcome.cause.name in UNREPEATABLE
 
 
 def _difference(outcome: Outcome) -> str:

@@ -2,8 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +71,8 @@ class Runs:
             if running_since is not None and time.monotonic() - running_since > watch_s:
                 trial.stop()
 
-        self._follow(trial, steer)
-        self._tidy(trial)
+        with _tidied(trial):
+            self._follow(trial, steer)
         return trial
 
     def disturbed(self, exercise: Exercise, plain: Trial) -> tuple[Trial, str | None]:
@@ -81,10 +81,10 @@ class Runs:
         planned = {} if fault.step is None else {"faults": [str(fault)]}
         trial = self._trial(exercise.name, exercise.settings | planned)
         steering = _Steering(trial, exercise, plain.state)
-        self._follow(trial, steering.steer)
-        if fault.kind == "container" and trial.state.injections and trial.state.ended is None:
+        with _tidied(trial):
             self._follow(trial, steering.steer)
-        self._tidy(trial)
+            if fault.kind == "container" and trial.state.injections and trial.state.ended is None:
+                self._follow(trial, steering.steer)
         return trial, steering.gave_up
 
     def _trial(self, name: str, settings: dict[str, Any]) -> Trial:
@@ -101,8 +101,13 @@ class Runs:
                 if event is None:
                     show(progress_line(trial.state, f"{trial.run.name:<12}", began))
 
-    def _tidy(self, trial: Trial) -> None:
-        """The log has the digest, and a large model's checkpoints would fill the disk."""
+
+@contextmanager
+def _tidied(trial: Trial) -> Iterator[None]:
+    """The log has the digest, and a large model's checkpoints would fill the disk."""
+    try:
+        yield
+    finally:
         shutil.rmtree(trial.run.checkpoints, ignore_errors=True)
 
 
