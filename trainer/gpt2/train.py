@@ -1,7 +1,9 @@
 """Trains GPT-2. This is what a rank runs, and it uses only ftsup's public API.
 
-python -m ftsup.trainer.gpt2 [CONFIG.toml]
-torchrun --nproc-per-node 4 -m ftsup.trainer.gpt2 CONFIG.toml
+Run it by hand as:
+
+    python -m ftsup.trainer.gpt2 [CONFIG.toml]
+    torchrun --nproc-per-node 4 -m ftsup.trainer.gpt2 CONFIG.toml
 """
 
 import sys
