@@ -51,7 +51,8 @@ def test_the_built_in_trainer_keeps_its_schedule_and_takes_chosen_faults(run):
     faults = ["--fault", "crash:1@5", "--fault", "desync:0@9"]
     report, found = drill(run, *run.small(2, 10**6), "--drill-steps", 8, *faults)
     assert report["steps"] == 15 and report["hot_standby"]["in_force"]
-    assert [(each["step"], each["named_rank"]) for each in found.values()] == [(5, 1), (9, 0)]
+    # Of two ranks that disagree, neither can be called the culprit.
+    assert [(each["step"], each["named_rank"]) for each in found.values()] == [(5, 1), (9, None)]
 
 
 @slow

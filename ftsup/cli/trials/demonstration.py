@@ -76,7 +76,7 @@ def _narrate(trial: Trial, screen: Screen) -> None:
     with screen.status() as show:
         for event in trial.follow():
             if event is None:
-                show(progress_line(state, "  ", began))
+                show(progress_line(state, "  ", began, state.total_steps or 1))
                 continue
             _tell(event, state, screen)
             while shown < len(state.incidents) and state.incidents[shown].recovered_t is not None:

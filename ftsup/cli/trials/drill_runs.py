@@ -99,7 +99,8 @@ class Runs:
             for event in trial.follow():
                 steer(event)
                 if event is None:
-                    show(progress_line(trial.state, f"{trial.run.name:<12}", began))
+                    label = f"{trial.run.name:<12}"
+                    show(progress_line(trial.state, label, began, self._plan.steps))
 
 
 @contextmanager

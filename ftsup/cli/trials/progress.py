@@ -11,13 +11,13 @@ from ftsup.protocol.text import printable
 _BAR_CELLS = 24
 
 
-def progress_line(state: RunState, label: str, began: float) -> Text:
-    total = state.total_steps
-    done = min(state.step * _BAR_CELLS // total, _BAR_CELLS) if total else 0
+def progress_line(state: RunState, label: str, began: float, most_steps: int) -> Text:
+    total = min(state.total_steps or most_steps, most_steps)
+    done = min(state.step * _BAR_CELLS // total, _BAR_CELLS)
     doing, style = _activity(state)
     parts = []
     if state.reports_steps:
-        parts.append(f"step {state.step}" + (f"/{total}" if total else ""))
+        parts.append(f"step {state.step}/{total}")
     if state.losses.values and math.isfinite(loss := state.losses.values[-1]):
         parts.append(f"loss {loss:.4f}")
     if not state.step_ends:
