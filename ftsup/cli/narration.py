@@ -35,7 +35,11 @@ def recovery_line(incident: Incident) -> str:
     assert incident.recovered_t is not None
     phases = incident.phases(incident.recovered_t)
     source = _SOURCES.get(incident.restored_from or "", incident.restored_from)
-    line = f"recovered from {source} in {format_duration(incident.recovered_t - incident.fault_t)}"
+    origin = f" from {source}"
+    if incident.steps_redone is None and incident.restored_from == "start":
+        # The script resumes by itself, and ftsup cannot see from where.
+        origin, phases = "", [(name, seconds) for name, seconds in phases if seconds]
+    line = f"recovered{origin} in {format_duration(incident.recovered_t - incident.fault_t)}"
     line += f" ({', '.join(f'{name} {format_duration(seconds)}' for name, seconds in phases)})"
     if incident.steps_redone is not None:
         line += f", {count(incident.steps_redone, 'step')} redone"

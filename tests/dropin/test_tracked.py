@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 import ftsup
 from tests.dropin.helpers import (
@@ -118,9 +119,12 @@ def test_help_loads_none_of_the_heavy_libraries(run):
     assert "typer" in loaded and not loaded & {"torch", "numpy", "zmq", "textual", "psutil"}
 
 
-def test_the_public_names_are_the_documented_ones(run):
+def test_the_public_names_are_the_documented_ones(monkeypatch):
     text = (ROOT / "docs/api.md").read_text()
     assert set(re.findall(r"`ftsup\.(\w+)", text)) == set(dir(ftsup)) == set(ftsup.__all__)
     assert all(getattr(ftsup, name) for name in ftsup.__all__)
-    code = "import ftsup; print(*(name for name in dir(ftsup.init()) if name[0] != '_'))"
-    assert set(re.findall(r"`job\.(\w+)", text)) == set(python(run, "-c", code).stdout.split())
+    monkeypatch.setattr("torch.distributed.get_rank", lambda: 0)
+    monkeypatch.setattr("torch.distributed.get_world_size", lambda: 1)
+    job = ftsup.Job(None, torch.device("cpu"))
+    assert list(job.steps(2)) == [0, 1]
+    assert set(re.findall(r"`job\.(\w+)", text)) == {name for name in dir(job) if name[0] != "_"}

@@ -14,6 +14,9 @@ from contextlib import suppress
 from ftsup.protocol import launch as protocol
 from ftsup.protocol.launch import OWNER_VARIABLE, Fork, ForkServerRole, Launch
 
+# A child does not import torch's modules again, so what they set has to stay.
+_SET_BY_IMPORTS = {"TORCHINDUCTOR_CACHE_DIR"}
+
 
 def serve(launch: Launch) -> Launch:
     """Returns in each child, with its instructions. The server itself never returns."""
@@ -65,9 +68,8 @@ def _preload(role: ForkServerRole) -> None:
         # A child that needs the module will meet the error itself, in its own log.
         with suppress(Exception):
             importlib.import_module(name)
-    _change_environment(
-        {name: cold.get(name) for name in role.environment | role.later_environment}
-    )
+    changed = (role.environment.keys() | role.later_environment.keys()) - _SET_BY_IMPORTS
+    _change_environment({name: cold.get(name) for name in changed})
 
 
 def _change_environment(changes: dict[str, str | None]) -> None:
