@@ -4,7 +4,7 @@ import os
 import shlex
 from pathlib import Path
 
-from ftsup.cli.protection import may_use_ftsup, protection_lines
+from ftsup.cli.protection import protection_lines
 from ftsup.cli.terminal import RankEcho
 from ftsup.protocol import events as ev
 from ftsup.protocol.config import STDERR, RunConfig
@@ -14,6 +14,7 @@ from ftsup.protocol.rundir import RUNS, RunDir
 from ftsup.protocol.text import count
 from ftsup.protocol.units import format_bytes, format_duration
 from ftsup.supervisor.shell.children import last_output
+from ftsup.supervisor.source import mentions_api
 
 _SOURCES = {"memory": "memory", "peer": "a peer", "disk": "disk", "start": "the start"}
 
@@ -81,7 +82,9 @@ class Narrator:
                 where = event.device_name or event.device.upper()
                 ranks = count(event.world_size, "rank")
                 line = f"{event.job} on {ranks} ({where}), in {shown_path(self._run)}"
-                unchanged = self._config is not None and not may_use_ftsup(self._config)
+                # Any other job first says what it tracks. A wrong guess is corrected then.
+                config = self._config
+                unchanged = config is not None and not (config.builtin or mentions_api(config))
                 return [(line, "bold"), *(self._protected("restart", False) if unchanged else [])]
             case ev.JobDescribed():
                 return self._protected(event.protection, event.total_steps is not None)

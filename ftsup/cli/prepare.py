@@ -31,11 +31,15 @@ from ftsup.protocol.train_config import TrainConfig
 from ftsup.supervisor.exporters import check_exporters
 from ftsup.supervisor.host.gpus import Gpu
 from ftsup.supervisor.host.lock import take_lock
+from ftsup.supervisor.host.memory import available_bytes
 from ftsup.supervisor.host.storage import check_storage
 from ftsup.supervisor.resume import check_resume
 from ftsup.supervisor.source import source_files, source_hashes
 from ftsup.supervisor.startup import Startup, read_history
-from ftsup.supervisor.store.catalog import is_intact, newest_manifest
+from ftsup.supervisor.store.catalog import is_intact, newest_manifest, scan
+
+
+_GIVEN_AS_OPTIONS = ("model", "strategy", "steps", "seed", "data")
 
 
 @dataclass
@@ -60,7 +64,7 @@ def prepare(wishes: Wishes) -> Startup | AlreadyFinished:
     if run is not None:
         _check_is_ours(run)
     before = load_config(run.config) if run is not None and run.config.exists() else None
-    config, gpus, notices = _settle(wishes, before)
+    config, gpus, notices = _settle(wishes, before, has_state=bool(run and scan(run)))
     identity: dict[str, str] = {}
     if config.builtin:
         config, identity = _plan_training(config, gpus, notices)
@@ -107,7 +111,9 @@ def _check_is_ours(run: RunDir) -> None:
         )
 
 
-def _settle(wishes: Wishes, before: RunConfig | None) -> tuple[RunConfig, list[Gpu], list[str]]:
+def _settle(
+    wishes: Wishes, before: RunConfig | None, has_state: bool
+) -> tuple[RunConfig, list[Gpu], list[str]]:
     """Options override the file, which overrides what the run had."""
     given = canonical(wishes.settings)
     if wishes.config_file is not None:
@@ -117,6 +123,12 @@ def _settle(wishes: Wishes, before: RunConfig | None) -> tuple[RunConfig, list[G
             from_file.pop("nproc_per_node", None)
         given = merge(from_file, given)
     stored = config_settings(before) if before else {}
+    train, stored_train = given.get("train"), stored.get("train", {})
+    if not has_state and isinstance(train, dict):
+        # The stored defaults were filled in for another model or other data.
+        basis = train.keys() & {"model", "data", "init_from"}
+        if any(train[name] != stored_train.get(name) for name in basis):
+            stored["train"] = {k: v for k, v in stored_train.items() if k in _GIVEN_AS_OPTIONS}
     if "script" in given:
         stored.pop("train", None)
         stored.pop("torchrun", None)
@@ -203,6 +215,10 @@ def _plan_training(
         device_memory_bytes=memory_bytes or None,
     )
     notices += plan.notices
+    twice_the_job = 2 * config.nproc_per_node * plan.rank_memory_bytes
+    if (config.standby, config.device) == ("auto", "cpu") and twice_the_job > available_bytes() / 2:
+        config = replace(config, standby="warm")
+        notices.append("a hot standby would crowd this machine's memory, so it is a warm one")
     return replace(config, train=plan.train), plan.identity
 
 

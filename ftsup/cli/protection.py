@@ -1,21 +1,7 @@
 """What a job is protected from, and how it could get more, in two lines."""
 
-from contextlib import suppress
-
 from ftsup.protocol.config import RunConfig
 from ftsup.protocol.text import count
-from ftsup.supervisor.source import source_files
-
-_LARGEST_SCRIPT_BYTES = 1 << 20
-
-
-def may_use_ftsup(config: RunConfig) -> bool:
-    """If so, the lines wait until the job has said what it tracks. A wrong guess is corrected."""
-    for path in source_files(config)[:1]:
-        with suppress(OSError), path.open("rb") as file:
-            text = file.read(_LARGEST_SCRIPT_BYTES)
-            return b"import ftsup" in text or b"from ftsup" in text
-    return config.builtin
 
 
 def protection_lines(config: RunConfig, protection: str, has_steps: bool) -> list[str]:
@@ -46,6 +32,9 @@ def _restarts(config: RunConfig, has_steps: bool) -> str:
         "off": "a crash",
         "auto": "a crash or a hang",
     }.get(config.hang_timeout, f"a crash, a stopped rank or {config.hang_timeout} without progress")
+    if config.no_python and not has_steps and config.hang_timeout != "off":
+        # No agent runs in the rank, so progress cannot be seen.
+        faults = "a crash or a stopped rank"
     if config.max_restarts == 0:
         return f"the rank is named after {faults}, and --max-restarts 0 then ends the run"
     if config.max_restarts is None and has_steps:

@@ -95,7 +95,7 @@ def apply_flags(
             raise UsageError("--shutdown-timeout and --grace set the same limit; give only one")
         settings.setdefault("grace", f"{_number(seconds, label) or 0.001}s")
     unused = {labels[name]: why for name, why in WITHOUT_EFFECT.items() if name in values}
-    if "standalone" in values and values.pop("rdzv_id", None):
+    if "standalone" in values and values.pop("rdzv_id", ""):
         unused[labels["rdzv_id"]] = "--standalone names the run itself"
     if table := _table(values, labels):
         settings["torchrun"] = table

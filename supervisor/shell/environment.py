@@ -24,6 +24,9 @@ def job_environment(config: RunConfig) -> dict[str, str]:
     }
     if config.nproc_per_node > 1:
         defaults["OMP_NUM_THREADS"] = "1"
+    if config.builtin:
+        # On a busy machine, threads that spin for each other make a step many times slower.
+        defaults["OMP_WAIT_POLICY"] = "PASSIVE"
     if config.device == "cuda":
         # So that CUDA numbers the devices as NVML does.
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"

@@ -85,7 +85,7 @@ def test_another_interpreter_runs_as_any_program(monkeypatch):
 
 
 def test_a_virtual_local_rank_sees_one_gpu():
-    gpu = Gpu(**dict.fromkeys(Gpu.__struct_fields__, "GPU-7"))
+    gpu = Gpu(3, "GPU-7", "a GPU", 1 << 30, "GPU-7")
     environment = rank_environment(3, Path("error.json"), gpu)
     assert (environment["RANK"], environment["LOCAL_RANK"]) == ("3", "0")
     assert environment["CUDA_VISIBLE_DEVICES"] == "GPU-7"
