@@ -1,6 +1,7 @@
 """The user's code: what a checkpoint notes of it, and whether it changes during a run."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +25,13 @@ def source_files(config: RunConfig) -> list[Path]:
         return []
     beside = [] if config.no_python else sorted(set(path.parent.glob("*.py")) - {path})
     return [path, *beside[:_MOST_FILES]]
+
+
+def mentions_api(config: RunConfig) -> bool:
+    with suppress(OSError, IndexError), source_files(config)[0].open("rb") as file:
+        text = file.read(_LARGEST_FILE_BYTES)
+        return re.search(rb"\bftsup\.init\(", text) is not None
+    return False
 
 
 def source_hashes(files: list[Path]) -> dict[str, str]:

@@ -39,6 +39,7 @@ class Parts:
     ledger: Ledger
     policy: Policy
     saver: Saver
+    best_step_s: dict[int, float] = field(default_factory=dict)
     requests: Iterator[int] = field(default_factory=itertools.count)
 
 
@@ -56,7 +57,7 @@ class Live:
         """It is being killed. Steps that it still reports count; nothing else does."""
         self.standby_busy = False
         self._inquiry: Inquiry | None = None
-        self._stragglers = Stragglers(generation, parts.out)
+        self._stragglers = Stragglers(generation, parts.best_step_s, parts.out)
         self._peer_failed_at: float | None = None
         self._non_finite: tuple[int, float, float] | None = None
         self._signalled: tuple[Finding, float] | None = None

@@ -29,3 +29,5 @@ class Setup:
     """By rank."""
     spares: tuple[int, ...] = ()
     past: Past = Past()
+    mentions_api: bool = False
+    """The script's text suggests that it will report steps."""

@@ -13,6 +13,7 @@ from ftsup.supervisor.core.watch import COLLECTIVES_OF_A_START
 # A script that runs no collective shows no sign of having started. After this it is taken to have.
 _UNSEEN_START_S = 15.0
 _UNSEEN_START_NO_PYTHON_S = 1.0
+_UNSEEN_START_WITH_API_S = 1800.0
 
 
 class Starter:
@@ -23,6 +24,7 @@ class Starter:
             parts,
             parts.out,
         )
+        self._mentions_api = setup.mentions_api
         self.last_rollback = setup.past.last_rollback
         self.point: RestorePoint | None = None
         self._is_rollback = False
@@ -74,8 +76,9 @@ class Starter:
         generation = live.generation
         if self._parts.policy.reports_steps:
             return False
-        if generation.uses_api:
-            return generation.collectives >= COLLECTIVES_OF_A_START
+        if generation.uses_api or self._mentions_api:
+            overdue = self._out.awake - live.began_at > _UNSEEN_START_WITH_API_S
+            return overdue or generation.collectives >= COLLECTIVES_OF_A_START
         wait_s = _UNSEEN_START_NO_PYTHON_S if self._config.no_python else _UNSEEN_START_S
         return generation.collectives > 0 or self._out.awake - live.began_at > wait_s
 

@@ -4,8 +4,9 @@ Collectives even out step times, so those only say when to look. What names the 
 one arrived at the same collective, as its flight recorder has it.
 """
 
+import math
 import statistics
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
 from ftsup.protocol.messages import Evidence, Examine
 from ftsup.protocol.units import format_duration
@@ -14,7 +15,7 @@ from ftsup.supervisor.core.generation import Generation
 from ftsup.supervisor.core.instructions import Outbox, Send
 
 STEPS_JUDGED = 8
-_LEAST_STEPS_SEEN = 4
+_LEAST_STEPS_SEEN = 5
 _SLOWDOWN = 1.3
 _LATE_SHARE = 0.2
 """Of a step, by which a straggler arrives after all the others."""
@@ -25,11 +26,16 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 120.0
 
 
 class Stragglers:
-    """For one generation. Reading the recorders costs some 50 ms, so it is done sparingly."""
+    """For one generation. Reading the recorders costs some 50 ms, so it is done sparingly.
 
-    def __init__(self, generation: Generation, out: Outbox) -> None:
+    `best_s` has the best step time by world size, and is kept from one generation to the next.
+    """
+
+    def __init__(self, generation: Generation, best_s: dict[int, float], out: Outbox) -> None:
         self._generation, self._out = generation, out
-        self._times_s: deque[float] = deque(maxlen=STEPS_JUDGED + 50)
+        self._times_s: deque[float] = deque(maxlen=STEPS_JUDGED)
+        self._best_s = best_s
+        self._step_s_at_look = math.inf
         self._request: int | None = None
         self._evidence: dict[int, Evidence] = {}
         self._looked_at = out.awake
@@ -44,17 +50,19 @@ class Stragglers:
         self._steps_since_look = self._steps_since_look + 1 if undisturbed else 0
         if self._generation.size < 2 or self._steps_since_look < STEPS_JUDGED:
             return False
+        size, step_s = self._generation.size, statistics.median(self._times_s)
+        best_s = self._best_s[size] = min(step_s, self._best_s.get(size, step_s))
+        if step_s > _SLOWDOWN * self._step_s_at_look:
+            self._pause_s = _SHORTEST_PAUSE_S
         idle_s = self._out.awake - self._looked_at
         first = self._request is None and self._generation.steps_finished >= _FIRST_LOOK_AT_STEP
         if self._suspect is not None or first or idle_s > _ROUTINE_S:
             return True
-        if idle_s < self._pause_s or len(self._times_s) <= STEPS_JUDGED:
-            return False
-        times = list(self._times_s)
-        return min(times[-STEPS_JUDGED:]) > _SLOWDOWN * statistics.median(times[:-STEPS_JUDGED])
+        return idle_s >= self._pause_s and min(self._times_s) > _SLOWDOWN * best_s
 
     def look(self, request: int) -> None:
         self._request, self._evidence = request, {}
+        self._step_s_at_look = statistics.median(self._times_s)
         self._looked_at, self._steps_since_look = self._out.awake, 0
         self._out.emit(Send(self._generation.number, None, Examine(request, keep=False)))
 
@@ -64,7 +72,7 @@ class Stragglers:
         self._evidence[rank] = evidence
         if len(self._evidence) < self._generation.size:
             return None
-        step_s = statistics.median(list(self._times_s)[-STEPS_JUDGED:])
+        step_s = statistics.median(self._times_s)
         late = find_late_rank(self._evidence, step_s)
         self._evidence = {}
         suspect, self._suspect = self._suspect, None
@@ -88,7 +96,7 @@ class Stragglers:
 
 
 def find_late_rank(evidence: dict[int, Evidence], step_s: float) -> tuple[int, float] | None:
-    """The rank that was well behind in every recent step, and by how much."""
+    """The rank that was well behind in all recent steps but one at most, and by how much."""
     arrivals: dict[tuple[str, int], list[tuple[float, int, int]]] = defaultdict(list)
     for rank, answer in evidence.items():
         for operation in answer.operations:
@@ -104,9 +112,9 @@ def find_late_rank(evidence: dict[int, Evidence], step_s: float) -> tuple[int, f
     steps = sorted(lateness)[:-1][1 - STEPS_JUDGED :]
     if len(steps) < _LEAST_STEPS_SEEN:
         return None
-    worst = {max(lateness[step], key=lateness[step].__getitem__) for step in steps}
-    if len(worst) > 1:
+    worst = Counter(max(lateness[step], key=lateness[step].__getitem__) for step in steps)
+    rank, times_worst = worst.most_common(1)[0]
+    if times_worst < len(steps) - 1:
         return None
-    rank = worst.pop()
-    late_s = statistics.median(lateness[step][rank] for step in steps)
+    late_s = statistics.median(lateness[step].get(rank, 0.0) for step in steps)
     return (rank, late_s) if late_s > max(_LATE_SHARE * step_s, _LEAST_LATE_S) else None

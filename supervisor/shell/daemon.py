@@ -35,7 +35,7 @@ from ftsup.supervisor.shell.journal import Journal
 from ftsup.supervisor.shell.loop import Loop
 from ftsup.supervisor.shell.requests import Requests
 from ftsup.supervisor.shell.sockets import Sockets
-from ftsup.supervisor.source import SourceWatch
+from ftsup.supervisor.source import SourceWatch, mentions_api
 from ftsup.supervisor.startup import Startup, opening_event, past_of, read_history, spare_devices
 from ftsup.supervisor.store.catalog import scan
 
@@ -53,7 +53,7 @@ class Supervisor:
         history, host = read_history(run), socket.gethostname()
         devices = tuple(range(config.nproc_per_node))
         spares, past = spare_devices(startup), past_of(run, history)
-        self._machine = Machine(Setup(config, host, devices, spares, past))
+        self._machine = Machine(Setup(config, host, devices, spares, past, mentions_api(config)))
         self._inputs: deque[inputs.Input] = deque()
         self._handling = False
         self._exit_code: int | None = None

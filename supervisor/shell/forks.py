@@ -162,7 +162,8 @@ class ForkServer:
     def _exited(self, code: int) -> None:
         self._pid = None
         self.drain()
-        said = last_output(self._log).rpartition("\n")[2] if code > 0 else f"signal {-code}"
+        # We may have killed it ourselves, on seeing its channel close while it was failing.
+        said = last_output(self._log).rpartition("\n")[2] or f"exit code {code}"
         self._gone(f"the fork server ended ({said}); see logs/{self._log.name}")
 
     def _gone(self, problem: str) -> None:

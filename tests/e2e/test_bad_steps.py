@@ -18,7 +18,7 @@ def assert_all_finite(run):
 def test_a_nan_that_keeps_coming_fails_and_can_then_be_skipped(run):
     script = run.script(tracked(steps=40, inside=BAD_BATCH.format("torch.nan"), pause_s=0.03))
     options = run.config(snapshot_every=1, ckpt_every=10, nproc_per_node=2)
-    assert "--on-nan skip" in run.run(*options, script, code=1).stdout
+    assert "--on-nan skip" in run.run(*options, script, code=1).output
     incidents = run.report()["incidents"]
     assert [(each["kind"], each["rank"], each["step"]) for each in incidents] == [
         ("nan", 1, 25)
@@ -68,6 +68,6 @@ def test_a_spike_is_a_fault_only_by_choice_and_an_overflow_never(run):
 
 def test_on_nan_stop_fails_at_once_and_keeps_the_last_good_state(run):
     options = run.small(2, 30, on_nan="stop", snapshot_every=1, faults=["nan:0@12"], standby="off")
-    assert "--on-nan is stop" in run.run(*options, code=1).stdout
+    assert "--on-nan is stop" in run.run(*options, code=1).output
     assert run.checkpoints() == [12]
     assert_all_finite(run)

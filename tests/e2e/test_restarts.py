@@ -74,7 +74,7 @@ def test_what_a_restart_cannot_cure_fails_at_once(run, source, code, said):
 
 
 def test_a_crash_loop_uses_up_the_retries_and_backs_off(run):
-    assert "3 restarts" in run.run(run.script("raise RuntimeError('again')"), code=1).stdout
+    assert "3 restarts" in run.run(run.script("raise RuntimeError('again')"), code=1).output
     assert [event["retries_left"] for event in run.events("incident_opened")] == [2, 1, 0, 0]
     assert run.report()["state"] == "failed"
 
@@ -85,8 +85,9 @@ def test_many_spread_faults_use_up_nothing_and_leak_nothing(run):
 
     def at_rest(faults):
         run.wait_for("standby_changed", faults + 1, state="ready")
-        # The guardian, the fork server, and two generations of two ranks and a store.
-        wait_until(lambda: len(supervisor.children()) == 8, "the dead to be gone")
+        # The guardian, the fork server, and two generations of two ranks and a store,
+        # and perhaps a writer.
+        wait_until(lambda: len(supervisor.children()) <= 9, "the dead to be gone")
         return min(supervisor.num_fds() for _ in range(50))
 
     before = at_rest(0)

@@ -80,7 +80,7 @@ def test_a_script_that_keeps_its_own_state_gets_the_signal(run):
 def test_the_time_limit_stops_a_run(run):
     output = run.run(
         "--time-limit", "1s", run.script("import time; time.sleep(600)"), code=75
-    ).stdout
+    ).output
     assert "--time-limit 1s" in output
 
 

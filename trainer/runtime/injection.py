@@ -16,7 +16,7 @@ from ftsup.trainer.runtime.link import Link
 # These can strike at any moment. The others need the start of a step.
 _SUDDEN = ("crash", "hang", "exception", "deadlock", "gil", "torn", "container")
 _RECORDING_TIMEOUT_S = 30.0
-_LEAST_DELAY_S = 0.05
+_LEAST_DELAY_S = 0.1
 
 
 class InjectedFault(RuntimeError):
@@ -52,7 +52,7 @@ class Injector:
                 self._poison_next_forward(fault)
             elif fault.kind == "slow":
                 self._record(fault)
-                self._delay_s = max(1.5 * usual_s, _LEAST_DELAY_S)
+                self._delay_s = max(2 * usual_s, _LEAST_DELAY_S)
             else:
                 self._due.append(fault)
                 # Half-way through the step; should it end sooner, `strike` is called then.

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-slow lint format sim soak soak-busy bench
+
+demo: .venv/.runtime
+	$(BIN)/ftsup demo
+
+# Most tests wait on real processes, so two at a time keep two cores busy.
+test: lint
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+
+test-slow: .venv/.integrations
+	$(BIN)/pytest -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+sim: .venv/.dev
+	$(BIN)/python -m tests.sim
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak.chaos
+
+soak-busy: .venv/.dev
+	$(BIN)/python -m tests.soak.busy
+
+bench: .venv/.runtime
+	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/replay.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ftsup needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing ftsup into .venv; the first time takes a minute or more."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@touch .venv/.runtime $@
+
+.venv/.integrations: .venv/.dev
+	$(INSTALL) --editable '.[dev,integrations]'
+	@touch $@
