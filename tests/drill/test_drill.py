@@ -32,7 +32,9 @@ def test_a_forgotten_scheduler_is_named_and_nothing_of_the_users_is_touched(run)
 
 
 @slow
-def test_a_sound_script_passes_every_default_fault(run):
+@pytest.mark.timeout(900)
+def test_a_sound_script_passes_every_default_fault(run, monkeypatch):
+    monkeypatch.setattr("tests.harness.PATIENCE_S", 800)  # Eight runs in one command.
     report, faults = drill(run, "--nproc-per-node", 2, run.script(jobs.LEVEL_3))
     assert (report["level"], report["compared"]) == (3, ["losses", "state_digest"])
     assert list(faults) == ["crash", "exception", "hang", "deadlock", "nan", "container"]
