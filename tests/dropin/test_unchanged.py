@@ -57,6 +57,7 @@ def test_the_example_is_named_when_it_deadlocks_and_resumes_by_itself(run):
     assert incidents(run.report(), "kind", "rank", "injected") == [("hang", 1, "deadlock")]
 
 
+@pytest.mark.slow
 def test_variables_that_differ_by_rank_at_the_import_keep_restarts_cold(run):
     script = run.script("""
         import os, time

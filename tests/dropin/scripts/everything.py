@@ -5,6 +5,8 @@ import hashlib
 import importlib.util
 import os
 import random
+import time
+from glob import glob
 
 import numpy as np
 import torch
@@ -100,6 +102,9 @@ for step in job.steps(1000, warmup=lambda: train_step(torch.arange(6))):
     if step == 10 and job.rank == 0:
         with job.phase("eval", timeout="1m"):
             job.log(first=history.losses[0])
+    # The test's loss of the host comes next, and must find a checkpoint.
+    while step == 16 and "FTSUP_OWNER" in os.environ and not glob("run/checkpoints/step-*"):
+        time.sleep(0.01)
     if step == 23:
         job.stop()
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import time
+from glob import glob
 
 import torch
 from torch import nn
@@ -22,12 +24,15 @@ optimizer = torch.optim.AdamW([{"params": each.parameters()} for each in (parall
 job.track(parallel=parallel, hybrid=hybrid, optimizer=optimizer)
 torch.manual_seed(1 + mesh.get_local_rank("data"))
 
-for _ in job.steps(12):
+for step in job.steps(12):
     loss = (hybrid(parallel(torch.randn(4, 5))) - 1).square().mean()
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     job.log(loss=loss)
+    # The test's loss of the host comes next, and must find a checkpoint.
+    while step == 10 and "FTSUP_OWNER" in os.environ and not glob("run/checkpoints/step-*"):
+        time.sleep(0.01)
 
 tensors = [each.full_tensor().tolist() for part in (parallel, hybrid) for each in part.parameters()]
 os.write(1, f"result {job.rank} {hashlib.sha256(repr(tensors).encode()).hexdigest()}\n".encode())
