@@ -139,7 +139,7 @@ class LogReader:
     def _decode_block(self, data: bytes) -> list[ev.Event]:
         lines = data.count(b"\n")
         try:
-            events: list[ev.Event] = _decoder.decode_lines(data)
+            events: list[ev.Event] = list(_decoder.decode_lines(data))
         except _UNREADABLE:
             events = []
         if len(events) != lines or not all(map(_plausible, events)):

@@ -38,7 +38,6 @@ from ftsup.supervisor.source import source_files, source_hashes
 from ftsup.supervisor.startup import Startup, read_history
 from ftsup.supervisor.store.catalog import is_intact, newest_manifest, scan
 
-
 _GIVEN_AS_OPTIONS = ("model", "strategy", "steps", "seed", "data")
 
 

@@ -27,7 +27,9 @@ class Devices:
 
     def review(self, checked: DevicesChecked) -> str | None:
         """Evict what must go. Returns the reason if the job cannot go on without it."""
-        self._spares = [spare for spare in self._spares if spare not in checked.broken]
+        for spare in [spare for spare in self._spares if spare in checked.broken]:
+            self._spares.remove(spare)
+            self._out.warn(f"GPU {spare} is no longer a spare: {checked.broken[spare]}")
         for device in self.in_use:
             if device in checked.broken and not self._evict(
                 device, checked.broken[device], checked

@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from tests.e2e.scripts import tracked
 from tests.harness import Run, wait_until
 
 
@@ -175,3 +176,15 @@ def test_where_memory_is_short_the_ranks_save_and_the_user_is_told(run):
     assert len(run.events("checkpoint_failed")) == 1
     assert run.checkpoints() == [10, 20, 30]
     assert [each["restored_from"] for each in run.report()["incidents"]] == ["disk"]
+
+
+def test_changed_code_is_reported_during_a_run_and_at_a_resume(run):
+    script = run.script(tracked())
+    run.start(script)
+    run.wait_for("standby_changed", state="ready")
+    run.script(tracked(before="print('new code')"))
+    run.wait_for("standby_changed", 2, state="ready")
+    assert "train.py has changed" in run.notices()
+    run.ftsup("stop", run.dir)
+    assert "say so with --min-ranks" in run.start("--nproc-per-node", 2, code=2).stderr
+    assert "the code has changed since the checkpoint: train.py" in run.start().output

@@ -48,3 +48,38 @@ def test_cuda_errors_are_told_apart(new_run):
     run.run("--gpus", 1, script)
     causes = [each["cause"] for each in run.report()["incidents"]]
     assert causes == ["out_of_memory", "cuda_error"]
+
+
+def test_two_ranks_split_their_state_on_one_gpu(new_run):
+    """NCCL refuses to share a GPU, so these two meet over gloo."""
+    plain, disturbed = new_run("plain", ON_GPU), new_run("disturbed", ON_GPU)
+    script = plain.script("""
+        import torch, ftsup
+        from torch import nn
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(0)
+        layers = nn.Linear(256, 2048), nn.BatchNorm1d(2048), nn.Dropout(), nn.Linear(2048, 1)
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).cuda())
+        optimizer = torch.optim.AdamW(model.parameters())
+        job = ftsup.init()
+        torch.manual_seed(job.rank)
+        job.track(model=model, optimizer=optimizer)
+
+        def train_step():
+            loss = model(torch.randn(64, 256, device=job.device)).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        for step in job.steps(60, warmup=lambda: (train_step(), train_step())):
+            job.log(loss=train_step())
+    """)
+    plain.run(*plain.config(snapshots="off"), "--nproc-per-node", 2, script)
+    settings = disturbed.config(snapshot_every=1, faults=["crash:1@20", "hang:0@40"])
+    disturbed.run(*settings, "--nproc-per-node", 2, script)
+    report, expected = disturbed.report(), plain.report()
+    found = [(each["rank"], each["restored_from"]) for each in report["incidents"]]
+    assert found == [(1, "memory"), (0, "memory")]
+    assert report["losses"] == expected["losses"]
+    assert report["state_digest"] == expected["state_digest"]

@@ -46,7 +46,7 @@ class Soak:
         self.train = {"strategy": strategy, "decay_steps": 10_000}
         self.done = Counter()
         self.verified = set()
-        self.samples = []
+        self.at_rest = []
         self.socket_folders = set()
 
     def start(self, *options):
@@ -56,7 +56,6 @@ class Soak:
         self.run.wait_for("supervisor_started", started + 1)
         endpoint = RunDir(self.run.dir).holder().endpoint
         self.socket_folders.add(Path(endpoint.removeprefix("ipc://")).parent)
-        self.samples = []
 
     def victims(self, target):
         if target == "supervisor":
@@ -101,9 +100,20 @@ class Soak:
                 self.verified.add(catalog.verify(checkpoint).created)
             except DamagedCheckpoint:
                 assert not checkpoint.path.exists(), f"{checkpoint.path} was committed damaged"
+        assert len(self.run.processes()) <= 30, "processes pile up"
+
+    def measure_at_rest(self):
+        """With a standby ready, since each generation holds descriptors of its own."""
+
+        def is_at_rest():
+            status = self.run.status()
+            return status["activity"] == "training" and status["standby"] == "hot ready"
+
+        # A rank that was stopped just now has not been found yet.
+        wait_until(lambda: self.run.wait_for_steps(10) and is_at_rest(), "the job to settle")
         supervisor = psutil.Process(self.process.pid)
-        figures = supervisor.num_fds(), supervisor.memory_info().rss, len(self.run.processes())
-        self.samples.append(figures)
+        descriptors = min(time.sleep(0.02) or supervisor.num_fds() for _ in range(50))
+        self.at_rest.append((descriptors, supervisor.memory_info().rss))
 
     def disturb(self, faults):
         settings = {"ckpt_every": 10, "max_retries": 100, "max_save_failures": 100}
@@ -111,11 +121,14 @@ class Soak:
         while (count := self.done.total()) < faults:
             time.sleep(self.rng.expovariate(1 / MEAN_PAUSE_S))
             # The last supervisor lives long, so that a leak has time to show.
-            self.strike(FAULTS + (SUPERVISOR_FAULTS if count < 0.4 * faults else []))
+            early = count < 0.4 * faults
+            if not early and not self.at_rest:
+                self.measure_at_rest()
+            self.strike(FAULTS + (SUPERVISOR_FAULTS if early else []))
             self.check()
             if self.rng.random() < 0.4:
                 self.run.wait_for_steps(3)
-        self.run.wait_for_steps(3)
+        self.measure_at_rest()
         self.run.ftsup("stop", self.run.dir)
         assert self.process.wait() == 75
         self.run.run("--steps", self.run.report()["step"] + 10)
@@ -130,14 +143,9 @@ class Soak:
         assert not self.run.processes(), "processes were left"
         assert not any(folder.exists() for folder in self.socket_folders), "sockets were left"
         assert all(path.name.startswith("step-") for path in self.run.dir.glob("checkpoints/*"))
-        third = len(self.samples) // 3
-        early, late = (
-            [sorted(column)[len(column) // 2] for column in zip(*samples, strict=True)]
-            for samples in (self.samples[:third], self.samples[-third:])
-        )
-        assert late[0] <= early[0] + 4, f"descriptors grew from {early[0]} to {late[0]}"
+        early, late = self.at_rest
+        assert late[0] <= early[0], f"descriptors grew from {early[0]} to {late[0]}"
         assert late[1] <= early[1] + 8e6, f"memory grew from {early[1]} to {late[1]}"
-        assert max(count for *_, count in self.samples) <= 30, "processes piled up"
         return {
             "faults": dict(sorted(self.done.items())),
             "incidents": Counter(each["kind"] for each in report["incidents"]),
@@ -152,16 +160,18 @@ class Soak:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200, help="over both strategies")
+    parser.add_argument("--faults", type=int, default=200, help="in all")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--strategy", choices=["ddp", "fsdp2"], action="append")
     options = parser.parse_args()
+    strategies = options.strategy or ["ddp", "fsdp2"]
     folder = tempfile.mkdtemp(prefix="soak-")
     print(f"seed {options.seed}; if it fails, the runs stay in {folder}", flush=True)
     rng = random.Random(options.seed)
-    for strategy in ("ddp", "fsdp2"):
+    for strategy in strategies:
         soak = Soak(folder, strategy, rng)
         try:
-            soak.disturb(-(-options.faults // 2))
+            soak.disturb(-(-options.faults // len(strategies)))
             print(strategy, json.dumps(soak.judge(), indent=2), flush=True)
         finally:
             soak.run.close()

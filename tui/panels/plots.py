@@ -66,7 +66,7 @@ class Plot(Panel):
     ) -> list[Text]:
         figure = Figure()
         # Else plotext shrinks the plot to what it takes for the size of the terminal.
-        figure._limit_size(False, False)
+        figure._limit_size(False, False)  # type: ignore[attr-defined]
         figure.plotsize(width, height)
         figure.theme("clear")
         figure.frame(False)
