@@ -38,6 +38,13 @@ def is_alive(pid):
         return False
 
 
+def signal_all(processes, number):
+    """Some may have ended meanwhile, as when the supervisor has already reacted to the first."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 class Run:
     """One run directory, in a working directory of its own."""
 
@@ -155,6 +162,4 @@ class Run:
         return found
 
     def close(self):
-        for process in self.processes():
-            with suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL)
+        signal_all(self.processes(), signal.SIGKILL)

@@ -20,7 +20,8 @@ def drill(run, *args, code=0):
 
 def test_a_forgotten_scheduler_is_named_and_nothing_of_the_users_is_touched(run):
     script = run.script(jobs.LEVEL_3)
-    options = run.config(hooks={"end": "touch hooked", "incident": "touch hooked"})
+    hooks = {"end": "touch hooked", "incident": "touch hooked"}
+    options = run.config(hooks=hooks, snapshot_every=1)
     options += ["--log-dir", "mine", "--kinds", "exception,desync"]
     done = run.ftsup("drill", *options, script, "forgetful", code=1)
     shown = " ".join(done.stdout.split())

@@ -1,11 +1,11 @@
 """Each fault is found unaided, and blamed on the rank that had it."""
 
-import os
 import signal
 
 import pytest
 
 from tests.e2e.scripts import tracked
+from tests.harness import signal_all
 
 EXPECTED = {
     "crash": ("crash", "signal"),
@@ -112,8 +112,7 @@ def test_a_lost_standby_and_lost_helpers_cost_nothing(run):
         victims = [process for process in run.processes() if process.pid not in spared]
         assert len(victims) >= 5
         # The standby, both stores, the fork server and the guardian.
-        for process in victims:
-            os.kill(process.pid, signal.SIGKILL)
+        signal_all(victims, signal.SIGKILL)
     run.wait_for("standby_changed", 3, state="ready")
     assert run.status()["incidents"] == []
     assert run.json("inject", "crash")["incident"]["restored_from"] == "memory"

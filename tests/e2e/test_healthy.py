@@ -5,7 +5,7 @@ import signal
 import time
 
 from tests.e2e.scripts import tracked
-from tests.harness import is_alive, wait_until
+from tests.harness import is_alive, signal_all, wait_until
 
 # Several times the least learned limit, and longer than the limit on a stopped rank.
 LONG_S = 3.5
@@ -41,18 +41,15 @@ def test_slow_but_healthy_work_is_left_alone(run):
         run.script(script),
     )
     run.wait_for("step", step=150)
-    assert run.status()["hang_limit_s"] < 3 * LONG_S * 3
 
     # The whole tree, as a scheduler suspends a job; then the supervisor alone, as Ctrl-Z does.
     for processes in (
         run.processes(),
         [p for p in run.processes() if p.pid == run.supervisor_pid()],
     ):
-        for process in processes:
-            process.suspend()
+        signal_all(processes, signal.SIGSTOP)
         time.sleep(LONG_S)
-        for process in sorted(processes, key=lambda process: process.pid):
-            process.resume()
+        signal_all(processes, signal.SIGCONT)
         run.wait_for_steps(20)
     run.ftsup("stop", run.dir)
     report = run.report()

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.e2e.scripts import tracked
-from tests.harness import wait_until
+from tests.harness import signal_all, wait_until
 
 
 @pytest.mark.parametrize(
@@ -18,8 +18,7 @@ from tests.harness import wait_until
 def test_a_signal_to_every_process_saves_and_exits_75(run, number, snapshots):
     process = run.popen(*run.small(2, 10**6, snapshots=snapshots))
     run.wait_for("step", step=5)
-    for each in run.processes():
-        each.send_signal(number)
+    signal_all(run.processes(), number)
     run.wait_for("notice", text=f"stopping: {number.name}")
     # As Slurm does.
     process.send_signal(signal.SIGTERM)
