@@ -21,6 +21,7 @@ from ftsup.protocol.summary import summarize
 from ftsup.supervisor.shell.children import last_output, python_command
 from ftsup.supervisor.startup import Startup
 
+_DAEMON = "ftsup.supervisor.shell.daemon"
 _POLL_S = 0.05
 _INTERRUPTED = 130
 
@@ -31,7 +32,7 @@ def start_daemon(wishes: Wishes, as_json: bool) -> int:
         return report_finished(startup, as_json)
     run = RunDir(Path(startup.run_dir))
     follower = Follower(run, quiet=as_json, config=startup.config)
-    daemon, name = spawn_daemon(startup), run_argument(run)
+    daemon, name = spawn_daemon(startup, python_command(_DAEMON), {}), run_argument(run)
     try:
         while True:
             has_exited = daemon.poll() is not None
@@ -59,11 +60,14 @@ def start_daemon(wishes: Wishes, as_json: bool) -> int:
     return EXIT_FINISHED
 
 
-def spawn_daemon(startup: Startup) -> "subprocess.Popen[bytes]":
+def spawn_daemon(
+    startup: Startup, command: list[str], environment: dict[str, str]
+) -> "subprocess.Popen[bytes]":
     """It inherits the run's lock, so no other supervisor can slip in between."""
     with RunDir(Path(startup.run_dir)).supervisor_log.open("ab") as log:
         daemon = subprocess.Popen(
-            python_command("ftsup.supervisor.shell.daemon"),
+            command,
+            env=os.environ | environment,
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.STDOUT,

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import typer
 
+from ftsup.cli.background import spawn_daemon
 from ftsup.cli.prepare import AlreadyFinished, Wishes, prepare
 from ftsup.protocol import control
 from ftsup.protocol import events as ev
 from ftsup.protocol.errors import FtsupError, UsageError
 from ftsup.protocol.eventlog import LogReader
 from ftsup.protocol.fold import RunState
-from ftsup.protocol.launch import die_with_parent, encode_launch
+from ftsup.protocol.launch import die_with_parent
 from ftsup.protocol.rundir import RUNS, RunDir
 from ftsup.supervisor.shell import daemon
 from ftsup.supervisor.shell.children import last_output, python_command
@@ -45,21 +46,9 @@ class Trial:
         assert not isinstance(startup, AlreadyFinished)
         self.config = startup.config
         self._scratch.mkdir(exist_ok=True)
-        with self.run.supervisor_log.open("ab") as log:
-            # In a session of its own, so that Ctrl-C reaches only this process, which ends it.
-            self._process = subprocess.Popen(
-                [*python_command(__name__), str(os.getpid())],
-                env=os.environ | self._environment,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                pass_fds=[startup.lock_fd],
-                start_new_session=True,
-            )
-        os.close(startup.lock_fd)
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(encode_launch(startup).encode())
+        # In a session of its own, so that Ctrl-C reaches only this process, which ends it.
+        command = [*python_command(__name__), str(os.getpid())]
+        self._process = spawn_daemon(startup, command, self._environment)
         return self
 
     def __exit__(self, *error: object) -> None:
