@@ -135,7 +135,9 @@ class Soak:
 
     def judge(self):
         report, plain = self.run.report(), Run(self.run.cwd, f"{self.run.dir.name}-undisturbed")
-        plain.run(*plain.small(4, report["step"], train=self.train, standby="off"))
+        # As many steps as the soak did, which can outlast the harness's patience.
+        options = plain.small(4, report["step"], train=self.train, standby="off")
+        assert plain.popen(*options).wait() == 0
         expected = plain.report()
         assert report["state_digest"] == expected["state_digest"], "the final state differs"
         assert report["losses"] == expected["losses"], "the losses differ"
