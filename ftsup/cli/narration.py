@@ -63,9 +63,9 @@ class Narrator:
     ) -> None:
         self._run, self.state, self._config, self._echo = run, state, config, echo
         self._protection: list[str] = []
-        self._told = {id(each) for each in state.incidents}
         self._details: set[str] = set()
-        self._trained = False
+        # Joining a run that is under way, the next start of training is a recovery, not a resume.
+        self._trained = state.started is not None
 
     def tell(self, event: ev.Event) -> list[tuple[str, str]]:
         """Lines, each with its rich style."""
@@ -79,6 +79,7 @@ class Narrator:
     def _describe(self, event: ev.Event) -> list[tuple[str, str]]:
         match event:
             case ev.SupervisorStarted():
+                self._trained = False
                 where = event.device_name or event.device.upper()
                 ranks = count(event.world_size, "rank")
                 line = f"{event.job} on {ranks} ({where}), in {shown_path(self._run)}"

@@ -115,5 +115,6 @@ def test_a_lost_standby_and_lost_helpers_cost_nothing(run):
         signal_all(victims, signal.SIGKILL)
     run.wait_for("standby_changed", 3, state="ready")
     assert run.status()["incidents"] == []
-    assert run.json("inject", "crash")["incident"]["restored_from"] == "memory"
+    shown = run.ftsup("inject", "crash", run.dir).stdout
+    assert "recovered from memory" in shown and "resuming" not in shown
     assert run.events("generation_started")[-1]["standby"] == "hot"
