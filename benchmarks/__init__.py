@@ -1,0 +1,1 @@
+"""The experiments behind docs/benchmarks.md. `python -m benchmarks --help` lists them."""
