@@ -1,0 +1,1 @@
+"""What faults will cost a job, as pure arithmetic."""
