@@ -15,9 +15,8 @@ Completion = Callable[[], bool]
 class HostCopier:
     @torch.no_grad()
     def start(self, capture: Capture, slot: Slot) -> Completion:
-        if slot.views:
-            torch._foreach_copy_(slot.views, capture.sources())
-        return lambda: all_finite(slot.finite_regions)
+        finite = slot.sweep.copy(capture.sources())
+        return lambda: finite
 
     def before_optimizer_step(self) -> None:
         pass

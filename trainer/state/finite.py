@@ -1,5 +1,6 @@
 """Checks that weights and optimizer state hold no NaN or infinity."""
 
+import cmath
 from collections.abc import Iterable
 
 import torch
@@ -9,16 +10,13 @@ from ftsup.trainer.state.layout import Piece
 
 def checked(pieces: list[Piece], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Those of the pieces' tensors that must be finite."""
-    return [
-        tensor
-        for piece, tensor in zip(pieces, tensors, strict=True)
-        if piece.role in ("trained", "weight") and _can_check(tensor)
-    ]
+    pairs = zip(pieces, tensors, strict=True)
+    return [tensor for piece, tensor in pairs if must_be_finite(piece, tensor) and tensor.numel()]
 
 
-def _can_check(tensor: torch.Tensor) -> bool:
+def must_be_finite(piece: Piece, tensor: torch.Tensor) -> bool:
     inexact = tensor.is_floating_point() or tensor.is_complex()
-    return inexact and tensor.element_size() > 1 and tensor.numel() > 0
+    return piece.role in ("trained", "weight") and inexact and tensor.element_size() > 1
 
 
 def largest_magnitude(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -26,6 +24,10 @@ def largest_magnitude(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack([norm.double() for norm in torch._foreach_norm(tensors, torch.inf)]).max()
 
 
-def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+def is_finite(tensor: torch.Tensor) -> bool:
     # A sum is several times faster than isfinite(), and can err only by overflowing.
-    return all(bool(each.sum().isfinite()) or bool(each.isfinite().all()) for each in tensors)
+    return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+
+
+def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(map(is_finite, tensors))

@@ -3,15 +3,14 @@
 import mmap
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import groupby
 
 import msgspec
 import torch
 
 from ftsup.protocol.snapshot import SLOTS, SnapshotMemory, slot_offset
 from ftsup.trainer.state.codec import dtype_named
-from ftsup.trainer.state.finite import checked
 from ftsup.trainer.state.layout import Plan, view_of
+from ftsup.trainer.state.sweep import Sweep
 
 # Room for the layout and the values, so that a slot seldom has to grow.
 _SLACK_BYTES = 256 << 10
@@ -31,7 +30,7 @@ class Slot:
         if hasattr(mmap, "MADV_DONTFORK"):
             self.mapping.madvise(mmap.MADV_DONTFORK)
         self.raw = torch.frombuffer(self.mapping, dtype=torch.uint8)
-        self.pinned = False
+        self._device, self.pinned = device, False
         if device.type == "cuda":
             torch.cuda.set_device(device)
             # Where pinning fails, copies are still right, only slower.
@@ -40,7 +39,7 @@ class Slot:
             )
         self.plan: Plan | None = None
         self.views: list[torch.Tensor] = []
-        self.finite_regions: list[torch.Tensor] = []
+        self.sweep = Sweep(self.raw, [], [])
         self.layout_bytes = 0
 
     @property
@@ -64,12 +63,8 @@ class Slot:
             # Gaps lie within the regions that are checked, so old bytes must not stay there.
             start = chunk.position + chunk.length
             self.mapping[start:end] = bytes(end - start)
-        self.finite_regions = []
-        base = self.raw.data_ptr()
-        for dtype, group in groupby(checked(plan.pieces, self.views), lambda view: view.dtype):
-            views = list(group)
-            start, end = views[0].data_ptr() - base, views[-1].data_ptr() - base + views[-1].nbytes
-            self.finite_regions.append(self.raw[start:end].view(dtype))
+        if self._device.type == "cpu":
+            self.sweep = Sweep(self.raw, plan.pieces, self.views)
 
 
 class Slots:

@@ -1,0 +1,78 @@
+"""A snapshot holds exactly the tracked state, and never passes state that is not finite."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+from ftsup.supervisor.host.memory import OwnedMemory
+from ftsup.trainer.state import sweep
+from ftsup.trainer.state.copier import HostCopier
+from ftsup.trainer.state.slots import Slots
+from tests.state.saving import tracking
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def memory():
+    owned = OwnedMemory(ranks=1)
+    yield owned.pages
+    os.close(owned.pages.fd)
+
+
+@pytest.fixture
+def model(monkeypatch):
+    """Tensors that are cut up, that share a batch, and that need no check."""
+    monkeypatch.setattr(sweep, "BATCH_BYTES", 256)
+    torch.manual_seed(0)
+    tensors = {
+        "tall": torch.randn(41, 7),
+        "wide": torch.randn(2, 301),
+        "transposed": torch.randn(9, 33).T,
+        "scalar": torch.tensor(1.0),
+        "empty": torch.empty(0, 3),
+        "short": torch.randn(3),
+        "fp16": torch.full((333,), 60_000.0, dtype=torch.float16),
+        "bf16": torch.randn(5, dtype=torch.bfloat16),
+        "complex": torch.randn(99, dtype=torch.complex64),
+    }
+    model = nn.ParameterDict(tensors)
+    model.register_buffer("mask", torch.full((200,), -torch.inf))
+    model.register_buffer("counts", torch.arange(100))
+    return model
+
+
+def snapshot(slots, state):
+    capture = state.capture()
+    slot = slots.open(0, capture.plan, 0)
+    return HostCopier().start(capture, slot)(), slot, capture
+
+
+def test_every_tensor_arrives_whole_also_when_its_sum_overflows(memory, model):
+    finite, slot, capture = snapshot(Slots(memory, 0, CPU), tracking(model=model))
+    assert finite and len(slot.views) > len(model)
+    assert all(map(torch.equal, slot.views, capture.sources()))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@torch.no_grad()
+def test_one_bad_number_is_found_wherever_it_is(memory, model, bad):
+    slots, state = Slots(memory, 0, CPU), tracking(model=model)
+    for name, parameter in model.items():
+        count = parameter.numel()
+        for at in {*range(0, count, 16), *range(count)[-1:]}:
+            index = torch.unravel_index(torch.tensor(at), parameter.shape)
+            good, parameter[index] = parameter[index].clone(), bad
+            assert not snapshot(slots, state)[0], (name, at)
+            parameter[index] = good
+    assert snapshot(slots, state)[0]
+
+
+def test_what_an_earlier_layout_left_in_the_gaps_is_no_fault(memory, model):
+    slots = Slots(memory, 0, CPU)
+    earlier = nn.Module()
+    earlier.register_buffer("poison", torch.full((8000,), torch.nan))
+    assert snapshot(slots, tracking(model=earlier))[0]
+    assert snapshot(slots, tracking(model=model))[0]
