@@ -2,7 +2,7 @@
 
 import typer
 
-from ftsup.cli import checkpoints, control, data, doctor, launch, logs, model, trials, view
+from ftsup.cli import checkpoints, control, data, doctor, launch, logs, model, plan, trials, view
 
 app = typer.Typer(
     help="Supervise a PyTorch job, and recover from a crashed or hung rank in about one step.",
@@ -27,6 +27,7 @@ app.command()(view.replay)
 app.command()(view.report)
 app.command()(trials.demo)
 app.command(cls=launch.Command, context_settings=launch.CONTEXT)(trials.drill)
+app.command()(plan.plan)
 app.command()(doctor.doctor)
 app.command()(model.sample)
 ckpt.command("list")(checkpoints.list_checkpoints)
