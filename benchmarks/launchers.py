@@ -1,0 +1,75 @@
+"""How each launcher is started, with the tightest settings under which it still recovers."""
+
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.workloads.marks import Job
+
+_LOOP = ["-m", "benchmarks.workloads.loop"]
+_ELASTIC = ["--max-restarts=1000", "--monitor-interval=0.1", "--rdzv-backend=c10d"]
+# These two listen on every interface, so they get a network with nothing but loopback.
+_ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+_PACKAGES = {"ft_launcher": "nvidia_resiliency_ext", "torchft": "torchft"}
+
+
+def environment() -> dict[str, str]:
+    path = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {
+        # With its store shared between attempts, torchrun does not recover at all on gloo.
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": os.pathsep.join(path),
+    }
+
+
+@functools.cache
+def is_installed(peer: str) -> bool:
+    if importlib.util.find_spec(_PACKAGES[peer]) is None:
+        print(f"  {peer} is left out: {_PACKAGES[peer]} is not installed", file=sys.stderr)
+        return False
+    try:
+        subprocess.run([*_ISOLATED, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        print(f"  {peer} is left out: it needs `unshare -rn` and `ip`", file=sys.stderr)
+        return False
+    return True
+
+
+def command(job: Job, folder: Path) -> list[str]:
+    python, ranks = [sys.executable, "-m"], f"--nproc-per-node={job.ranks}"
+    if job.launcher == "ftsup":
+        start = [*python, "ftsup", "run", ranks, *_ftsup_options(job, folder), *_LOOP]
+    elif job.launcher == "torchrun":
+        rendezvous = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        start = [*python, "torch.distributed.run", ranks, *_ELASTIC, *rendezvous, *_LOOP]
+    elif job.launcher == "ft_launcher":
+        start = [*_ISOLATED, *python, "nvidia_resiliency_ext.fault_tolerance.launcher", ranks]
+        start += [*_ELASTIC, "--rdzv-endpoint=127.0.0.1:29400", "--local-addr=127.0.0.1"]
+        start += ["--rdzv-conf=is_host=1", "--workers-stop-timeout=1"]
+        start += ["--ft-workload-check-interval=0.2"]
+        start += [f"--ft-rank-heartbeat-timeout={tight_limit_s(job.device)}", *_LOOP]
+    else:
+        start = [*_ISOLATED, *python, "benchmarks.workloads.lighthouse"]
+    return [*start, str(folder)]
+
+
+def tight_limit_s(device: str) -> float:
+    """For a step and a save without a sign of life. On GPUs it is the study's."""
+    return 2.0 if device == "cpu" else 30.0
+
+
+def _ftsup_options(job: Job, folder: Path) -> list[str]:
+    config = folder / "ftsup.toml"
+    config.write_text(f'snapshots = "{"auto" if job.snapshots else "off"}"\n')
+    return [
+        f"--device={job.device}",
+        f"--config={config}",
+        f"--run-dir={folder / 'run'}",
+        f"--standby={job.standby}",
+        f"--ckpt-every={job.save_every or 'auto'}",
+        "--hang-timeout=auto",
+    ]

@@ -1,0 +1,136 @@
+"""Runs one job, and plays all that stands outside it: watchdog, cloud platform and bad luck."""
+
+import itertools
+import json
+import selectors
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import launchers
+from benchmarks.bench import Bench
+from benchmarks.trace import Trace, read_marks
+from benchmarks.workloads.marks import SOCKET_NAME, SPEC_NAME, Job
+
+_POLL_S = 0.1
+_PATIENCE_S = 1800.0
+
+
+def job_for(bench: Bench, launcher: str, strategy: str, steps: int, **settings: Any) -> Job:
+    job = Job(launcher, strategy, steps, bench.ranks, bench.device, bench.model)
+    return replace(job, **settings)
+
+
+def perform(bench: Bench, job: Job) -> Trace:
+    with bench.folder() as folder, socket.socket(socket.AF_UNIX) as listener:
+        (folder / SPEC_NAME).write_text(json.dumps(asdict(job)))
+        listener.bind(str(folder / SOCKET_NAME))
+        listener.listen(256)
+        stage = Stage(job, folder, listener)
+        try:
+            return stage.run()
+        finally:
+            stage.kill_everything()
+
+
+class Stage:
+    def __init__(self, job: Job, folder: Path, listener: socket.socket) -> None:
+        self._job, self._folder, self._listener = job, folder, listener
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(listener, selectors.EVENT_READ)
+        self._training: dict[socket.socket, psutil.Process] = {}
+        self._deaths: dict[int, float] = {}
+        self._crashes: list[float] = []
+        self._turns = itertools.count()
+        self._joined_at = 0.0
+        self._next_crash: float | None = None
+        self._began = time.time()
+        self._launcher = self._launch()
+
+    def run(self) -> Trace:
+        while self._launcher.poll() is None:
+            for key, _ in self._selector.select(_POLL_S):
+                assert isinstance(key.fileobj, socket.socket)
+                self._hear(key.fileobj)
+            self._watch()
+            self._crash_on_time()
+            if self._silent_s() > _PATIENCE_S:
+                raise self._failure("made no progress")
+        ended = time.time()
+        if self._launcher.returncode != 0:
+            raise self._failure(f"exited with {self._launcher.returncode}")
+        marks = read_marks(self._folder, self._job.ranks)
+        return Trace(self._job, self._began, ended, marks, self._deaths, self._crashes)
+
+    def kill_everything(self) -> None:
+        processes = list(self._training.values())
+        if self._launcher.poll() is None:
+            with suppress(psutil.Error):
+                launcher = psutil.Process(self._launcher.pid)
+                processes = [launcher, *launcher.children(recursive=True), *processes]
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        self._launcher.wait()
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        with (self._folder / "output").open("ab") as output:
+            return subprocess.Popen(
+                launchers.command(self._job, self._folder),
+                cwd=self._folder,
+                env=launchers.environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+
+    def _hear(self, line: socket.socket) -> None:
+        if line is self._listener:
+            self._selector.register(line.accept()[0], selectors.EVENT_READ)
+        elif not (said := line.recv(256).split()):
+            self._selector.unregister(line)
+            line.close()
+            if (process := self._training.pop(line, None)) is not None:
+                self._deaths[process.pid] = time.time()
+        elif said == [b"container"]:
+            self.kill_everything()
+            self._launcher = self._launch()
+        else:
+            self._joined_at = time.time()
+            with suppress(psutil.NoSuchProcess):
+                self._training[line] = psutil.Process(int(said[1]))
+
+    def _silent_s(self) -> float:
+        written = [path.stat().st_mtime for path in self._folder.glob("*.marks")]
+        return time.time() - max([self._began, self._joined_at, *written])
+
+    def _watch(self) -> None:
+        """The outside watchdog kills the ranks, and leaves the restart to the launcher."""
+        limit_s = self._job.watchdog_s
+        if limit_s and len(self._training) == self._job.ranks and self._silent_s() > limit_s:
+            for process in self._training.values():
+                with suppress(psutil.Error):
+                    process.kill()
+
+    def _crash_on_time(self) -> None:
+        """Each rank in turn, wherever it is in its step."""
+        every_s = self._job.crash_every_s
+        if every_s is None or len(self._training) != self._job.ranks:
+            return
+        if self._next_crash is None:
+            self._next_crash = time.time() + every_s / 2
+        elif time.time() >= self._next_crash:
+            self._next_crash += every_s
+            self._crashes.append(time.time())
+            with suppress(psutil.Error):
+                list(self._training.values())[next(self._turns) % self._job.ranks].kill()
+
+    def _failure(self, what: str) -> RuntimeError:
+        output = (self._folder / "output").read_text(errors="replace")[-6000:]
+        return RuntimeError(f"{self._job} {what}:\n{output}")

@@ -1,0 +1,125 @@
+"""Turns the times that a job's ranks noted into step times and the phases of each recovery."""
+
+import itertools
+import statistics
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.workloads.marks import Job
+
+PHASES = ("detect_s", "restart_s", "restore_s", "redo_s")
+
+
+class Mark(NamedTuple):
+    name: str
+    step: int
+    t: float
+    pid: int
+
+
+def read_marks(folder: Path, ranks: int) -> list[list[Mark]]:
+    def parse(line: str) -> Mark:
+        name, step, t, pid = line.split()
+        return Mark(name, int(step), float(t), int(pid))
+
+    files = [folder / f"rank-{rank}.marks" for rank in range(ranks)]
+    return [list(map(parse, path.read_text().splitlines())) for path in files]
+
+
+@dataclass
+class Trace:
+    job: Job
+    began: float
+    ended: float
+    marks: list[list[Mark]]
+    """By rank."""
+    deaths: dict[int, float]
+    """By pid, as seen from outside."""
+    crashes: list[float]
+    """When the stage itself killed a rank."""
+
+    @property
+    def wall_s(self) -> float:
+        """From the launcher's start to its exit."""
+        return self.ended - self.began
+
+    @property
+    def training_s(self) -> float:
+        """From the start of the first step to the end of the last."""
+        began = min(mark.t for mark in self._named(0, "training"))
+        return self.finished_at(self.job.steps - 1) - began
+
+    @cached_property
+    def step_s(self) -> float:
+        return statistics.median(
+            later.t - earlier.t
+            for earlier, later in itertools.pairwise(self._named(0, "done"))
+            if earlier.pid == later.pid
+        )
+
+    def mean_step_s(self, first: int) -> float:
+        """Of the steps from `first` on, with all that happened between them."""
+        last = self.job.steps - 1
+        return (self.finished_at(last) - self.finished_at(first - 1)) / (last - first + 1)
+
+    def finished_at(self, step: int) -> float:
+        return max(m.t for marks in self.marks for m in marks if m[:2] == ("done", step))
+
+    @property
+    def restarts(self) -> int:
+        return len(self._named(self.job.victim, "training")) - 1
+
+    @property
+    def steps_redone(self) -> int:
+        done = [mark.step for mark in self._named(0, "done")]
+        return len(done) - len(set(done))
+
+    def require_restarts(self, expected: int) -> None:
+        """A fault that never fired, or a false alarm, would bend every figure."""
+        if self.restarts != expected:
+            raise RuntimeError(f"{self.job} restarted {self.restarts} times, not {expected}")
+
+    def recovery(self, kind: str, step: int) -> dict[str, float]:
+        """From the fault until every rank, in a new process, has finished the step that it was on.
+
+        Detection ends when the last old rank is dead, the restart when the new ones have built
+        their models, and the restore when they begin a step.
+        """
+        fault = self._fault(kind, step)
+        old, new, done = [], [], []
+        for rank in range(self.job.ranks):
+            starts = self._named(rank, "training")
+            old.append([mark for mark in starts if mark.t < fault.t][-1])
+            new.append(next(mark for mark in starts if mark.t > fault.t))
+            finished = (m for m in self._named(rank, "done") if m.t > new[-1].t and m.step >= step)
+            done.append(next(finished).t)
+        pids = {mark.pid for mark in new}
+        built = max(m.t for marks in self.marks for m in marks if m.name == "built" and m.pid in pids)
+        training = max(mark.t for mark in new)
+        detected = min(max(self.deaths[mark.pid] for mark in old), training)
+        moments = [fault.t, detected, max(built, detected), training, max(done)]
+        phases = {name: b - a for name, (a, b) in zip(PHASES, itertools.pairwise(moments), strict=True)}
+        return phases | self._summary(max(done) - fault.t, redone=max(step - new[0].step, 0))
+
+    def recovery_by_replicas(self, kind: str, step: int) -> tuple[dict[str, float], ...]:
+        """Under torchft: until the others have gone on, and until the lost rank has rejoined."""
+        fault, victim = self._fault(kind, step), self.job.victim
+        done = [
+            next(mark.t for mark in self._named(rank, "done") if mark.t > fault.t and mark.step >= step)
+            for rank in range(self.job.ranks)
+        ]
+        rejoined = done.pop(victim)
+        return tuple(self._summary(t - fault.t, redone=0) for t in (max(done), rejoined))
+
+    def _summary(self, seconds: float, redone: int) -> dict[str, float]:
+        steps = seconds / self.step_s
+        return {"recover_s": seconds, "step_s": self.step_s, "steps": steps, "redone": redone}
+
+    def _fault(self, kind: str, step: int) -> Mark:
+        (fault,) = (mark for mark in self._named(self.job.victim, kind) if mark.step == step)
+        return fault
+
+    def _named(self, rank: int, name: str) -> list[Mark]:
+        return [mark for mark in self.marks[rank] if mark.name == name]

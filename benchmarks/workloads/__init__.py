@@ -1,0 +1,1 @@
+"""What the ranks run. These scripts note their own times."""

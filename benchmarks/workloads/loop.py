@@ -1,0 +1,99 @@
+"""One training loop for ftsup, torchrun and ft_launcher.
+
+Under ftsup it tracks its state. Under the others it saves with DCP and resumes from the last save.
+"""
+
+from benchmarks.workloads.marks import Job, Marks
+
+marks = Marks()
+
+# ruff: noqa: E402 (importing torch is part of a restart, so it comes after the first mark)
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.workloads.model import build_trainer
+from ftsup.trainer.gpt2.step import Trainer
+
+
+def under_ftsup(job: Job) -> tuple[Trainer, Iterator[int]]:
+    import ftsup
+
+    supervised = ftsup.init()
+    trainer = build_trainer(job, supervised.device, supervised.resuming)
+    marks.note("built")
+    supervised.track(model=trainer.model, optimizer=trainer.optimizer)
+    return trainer, supervised.steps(job.steps, warmup=trainer.warm_up)
+
+
+def under_a_peer(job: Job) -> tuple[Trainer, Iterator[int]]:
+    device = torch.device("cuda", marks.rank) if job.device == "cuda" else torch.device("cpu")
+    if job.device == "cuda":
+        torch.cuda.set_device(device)
+    backend = "cpu:gloo,cuda:nccl" if job.device == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(seconds=job.group_timeout_s))
+    saved = max((int(path.parent.name) for path in marks.folder.glob("dcp/*/.metadata")), default=0)
+    trainer = build_trainer(job, device, resuming=saved > 0)
+    marks.note("built")
+    steps = steps_with_dcp(job, trainer, saved) if job.save_every else iter(range(job.steps))
+    return trainer, with_heartbeats(steps) if job.launcher == "ft_launcher" else steps
+
+
+def steps_with_dcp(job: Job, trainer: Trainer, first: int) -> Iterator[int]:
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def state() -> dict[str, Any]:
+        return dict(zip(("model", "optimizer"), get_state_dict(*parts), strict=True))
+
+    parts = trainer.model, trainer.optimizer
+    if first:
+        dcp.load(loaded := state(), checkpoint_id=marks.folder / f"dcp/{first}")
+        set_state_dict(
+            *parts, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
+        )
+    for step in range(first, job.steps):
+        yield step
+        if job.save_every and (step + 1) % job.save_every == 0:
+            dcp.save(state(), checkpoint_id=marks.folder / f"dcp/{step + 1}")
+
+
+def with_heartbeats(steps: Iterator[int]) -> Iterator[int]:
+    from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient
+
+    client = RankMonitorClient()
+    client.init_workload_monitoring()
+    for step in steps:
+        yield step
+        client.send_heartbeat()
+    client.shutdown_workload_monitoring()
+
+
+def arrange_fault(trainer: Trainer, kind: str, step: int) -> None:
+    if kind != "desync":
+        trainer.model.register_forward_hook(lambda *_: marks.suffer(kind, step))
+    elif marks.rank == marks.job.victim:
+        marks.note(kind, step)
+    else:
+        dist.barrier()
+
+
+def main() -> None:
+    job = marks.job
+    trainer, steps = under_ftsup(job) if job.launcher == "ftsup" else under_a_peer(job)
+    for step in steps:
+        if kind := marks.begin_step(step):
+            arrange_fault(trainer, kind, step)
+        loss, _ = trainer.train_step(step)
+        # On a GPU this waits for the step, under every launcher alike.
+        loss.item()
+        marks.note("done", step)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

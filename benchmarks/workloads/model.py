@@ -1,0 +1,19 @@
+"""The model, data and step that every launcher runs: the built-in trainer's."""
+
+import msgspec
+import torch
+
+from benchmarks.workloads.marks import Job
+from ftsup.protocol.train_config import TrainConfig
+from ftsup.trainer.gpt2.settings import load_recipe
+from ftsup.trainer.gpt2.step import Trainer
+
+# The study's step: 262,144 tokens, in micro-batches of 8 sequences.
+_STUDY = {"batch_size": 256, "micro_batch_size": 8}
+
+
+def build_trainer(job: Job, device: torch.device, resuming: bool) -> Trainer:
+    settings = {"model": job.model, "strategy": job.strategy, "compile": job.compile}
+    on_gpus = device.type == "cuda"
+    config = msgspec.convert(settings | (_STUDY if on_gpus else {}), TrainConfig)
+    return Trainer(*load_recipe(config, "cuda" if on_gpus else "cpu"), device, resuming)
