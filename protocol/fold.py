@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ftsup.protocol import events as ev
+from ftsup.protocol.foldcopy import Copyable
 from ftsup.protocol.incident import SYMPTOMS, Incident
 from ftsup.protocol.timeline import FAULT_BUCKETS, Timeline
 
@@ -38,7 +39,7 @@ class Series:
         del self.steps[keep:], self.values[keep:]
 
 
-class RunState:
+class RunState(Copyable):
     """Feed it events in order with `apply`."""
 
     def __init__(self, keep_metrics: bool = True) -> None:
@@ -131,28 +132,6 @@ class RunState:
         """The arrays that hold a row for each surviving step."""
         losses = self.losses
         return losses.steps, losses.values, self.step_ends, self.step_times, self._stalls
-
-    def take_columns(self, other: "RunState") -> None:
-        """Take over the arrays of a state that is no longer needed, with whatever they hold."""
-        self.losses, self.step_ends = other.losses, other.step_ends
-        self.step_times, self._stalls = other.step_times, other._stalls
-
-    def copy_without_steps(self) -> "RunState":
-        """An independent copy with empty `columns()` and `metrics`, so a cheap one to keep."""
-        twin = copy.copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, array):
-                setattr(twin, name, array(value.typecode))
-            elif isinstance(value, list | dict | deque):
-                setattr(twin, name, value.copy())
-        twin.losses, twin.metrics, twin.timeline = Series(), {}, self.timeline.copy()
-        # Only the incidents that can still change need copies of their own.
-        own = {id(each): copy.copy(each) for each in (*self._recovering, self._payer) if each}
-        if own:
-            twin.incidents = [own.get(id(each), each) for each in self.incidents]
-            twin._recovering = [own[id(each)] for each in self._recovering]
-            twin._payer = own.get(id(self._payer))
-        return twin
 
     @property
     def world_size(self) -> int:

@@ -72,6 +72,10 @@ class Machine:
     def protection(self) -> msg.Protection | None:
         return self._saver.protection
 
+    @property
+    def tracks_state(self) -> bool:
+        return self._saver.tracks_state
+
     def handle(self, happened: inputs.Input, now: float) -> list[do.Instruction]:
         out = self._out
         out.now, out.instructions = now, []
@@ -215,7 +219,7 @@ class Machine:
                 self._out.warn("the ranks did not stop in time, and are being killed")
                 self._end(self._outcome(live))
         elif ended is None and (live.generation.steps_finished or live.runs_without_steps):
-            tracked = self._saver.protection in ("memory", "disk")
+            tracked = self._saver.tracks_state
             self._standby.maintain(self._devices.in_use, tracked, self._hints(1))
 
     def _note_unfinished_loop(self, live: Live) -> None:
@@ -317,7 +321,7 @@ class Machine:
             return
         if self.stage is not Stage.RUNNING or live is None:
             self._end(self._outcome(None))
-        elif protection in ("memory", "disk") and live.in_loop:
+        elif self._saver.tracks_state and live.in_loop:
             live.forget_signals()
             out.emit(do.Send(live.generation.number, None, msg.StopSoon()))
         elif live.in_loop or not (live.generation.uses_api or self._config.builtin):
@@ -388,7 +392,7 @@ class Machine:
             )
             ending = Ending("failed", EXIT_FAILED, reason)
         saver.abandon(f"the run has ended: {ending.reason}")
-        tracked = saver.protection in ("memory", "disk")
+        tracked = saver.tracks_state
         step = (saver.committed or 0) if tracked else None
         digest = saver.state_digest if tracked and saver.checkpoints else None
         out.log(ev.RunEnded(out.now, ending.state, ending.exit_code, ending.reason, step, digest))

@@ -58,6 +58,11 @@ class Saver:
         self._saved_at = self._retry_at = 0.0
 
     @property
+    def tracks_state(self) -> bool:
+        """Whether ftsup saves the job's state, rather than the script itself."""
+        return self.protection in ("memory", "disk")
+
+    @property
     def committed(self) -> int | None:
         return self.checkpoints[-1] if self.checkpoints else None
 
@@ -142,7 +147,7 @@ class Saver:
 
     def finish(self, reason: str, step: int | None) -> None:
         """Write the last checkpoint: that of `step`, or with None, the newest snapshot."""
-        if self.protection in ("memory", "disk"):
+        if self.tracks_state:
             self._reason, self._least_step, self._exact_step = reason, step or 0, None
             self._asked = False
             self.training = None

@@ -51,7 +51,7 @@ class Requests:
                 context.feed(inputs.SaveRequested(ticket))
                 return None
             case control.Inject():
-                tracked = machine.protection in ("memory", "disk")
+                tracked = machine.tracks_state
                 try:
                     self._injector.inject(request.kind, request.rank, machine.live, tracked)
                 except UsageError as error:
