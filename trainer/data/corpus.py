@@ -1,6 +1,7 @@
 """Turns `--data` into tokens to train on and tokens to validate on."""
 
 import fcntl
+import fnmatch
 import os
 import sysconfig
 from contextlib import suppress
@@ -71,11 +72,16 @@ def open_corpus(
 def standard_library() -> bytes:
     """Its top-level modules: a few MB that no installed package changes."""
     folder = Path(sysconfig.get_path("stdlib"))
-    names = sorted(path.name for path in folder.glob("[a-z]*.py"))
-    text = b"".join((folder / n).read_bytes() for n in names if not n.endswith("customize.py"))
+    names = sorted(fnmatch.filter(os.listdir(folder) if folder.is_dir() else [], "[a-z]*.py"))
+    text = b"".join(_read(f"{folder}/{n}") for n in names if not n.endswith("customize.py"))
     if not text:
         raise UsageError(f"this Python has no source files in {folder} to train on; give --data")
     return text
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
 
 
 def _set_aside(data: str, val_files: list[Path]) -> tuple[list[Path], list[Path]]:

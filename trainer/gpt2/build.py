@@ -88,10 +88,20 @@ def _compile(model: GPT) -> None:
     model.loss = torch.compile(model.loss, dynamic=False)  # type: ignore[method-assign]
 
 
+class _ShardAdamW(torch.optim.AdamW):
+    """Updates local shards directly. Planning that through DTensor is half of a rank's start."""
+
+    def _init_group(self, group: dict[str, Any], *lists: list[torch.Tensor]) -> Any:  # type: ignore[override]
+        has_complex = super()._init_group(group, *lists)
+        for tensors in lists:
+            tensors[:] = map(weights.local, tensors)
+        return has_complex
+
+
 def build_optimizer(model: nn.Module, train: TrainConfig) -> torch.optim.AdamW:
     """Matrices in the first group, which decays; biases and gains in the second."""
     matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.dim() == 1]
     groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     betas = (train.beta1, train.beta2)
-    return torch.optim.AdamW(groups, betas=betas, weight_decay=train.weight_decay, fused=True)
+    return _ShardAdamW(groups, betas=betas, weight_decay=train.weight_decay, fused=True)

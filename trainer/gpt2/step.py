@@ -57,7 +57,11 @@ class Trainer:
         """A short throwaway step that compiles, allocates and connects all that a real one uses."""
         batch = self.batches[0]
         # Micro-batches come in two sizes at most, the larger first.
-        self._update(batch[:1] + batch[1:][-1:], lr=0.0)
+        batch = batch[:1] + batch[1:][-1:]
+        if self.device.type == "cpu" and not self.how.compile:
+            # Nothing there depends on the size of the input, so the arithmetic would be wasted.
+            batch = [MicroBatch(m.inputs[:1, :2], m.targets[:1, :2], m.weight) for m in batch]
+        self._update(batch, lr=0.0)
         if isinstance(self.model, DistributedDataParallel):
             # DDP reorders its buckets, and so its sums, in the forward after its first backward.
             with self.model.no_sync():
