@@ -21,9 +21,7 @@ from rich.markdown import Markdown
 from benchmarks.bench import STRATEGY_NAMES, Bench, Table
 
 EXPERIMENTS = (
-    "crash",
-    "hang",
-    "lost_host",
+    "recovery",
     "overhead",
     "storm",
     "sweep",

@@ -18,7 +18,10 @@ _PACKAGES = {"ft_launcher": "nvidia_resiliency_ext", "torchft": "torchft"}
 
 def environment() -> dict[str, str]:
     path = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {
+    inherited = dict(os.environ)
+    # It would make every process compile a checkout's sources again, which no installed one does.
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)
+    return inherited | {
         # With its store shared between attempts, torchrun does not recover at all on gloo.
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         "GLOO_SOCKET_IFNAME": "lo",

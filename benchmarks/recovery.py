@@ -1,103 +1,167 @@
-"""What one fault costs under ftsup and under torchrun, on the same loop.
+"""What a crash, a hang and a lost container cost, by phase, under each launcher (T1 to T4).
 
-    python benchmarks/recovery.py [--fault crash|hang] [--repeats 5] [--json FILE]
-
-The tiny GPT runs on 4 CPU ranks, and rank 2 faults after its forward pass, half-way between two of
-torchrun's saves. Recovery runs from the fault until every rank has finished that step, by the
-workload's own clock. The launchers take turns, so that a drifting machine affects them alike.
+One rank faults after its forward pass, half-way between two saves, which come every 20 steps.
 """
 
-import argparse
-import itertools
-import json
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from rich.console import Console
-from rich.table import Table
+from matplotlib.figure import Figure
 
-WORKLOAD = Path(__file__).with_name("workload.py")
-RANKS, FAULT_STEP = 4, 70
-STEPS_TIMED = 15
-SIGNALS = {"crash": "SIGKILL", "hang": "SIGSTOP"}
-FTSUP = ["-m", "ftsup", "run", "--device=cpu", "--hang-timeout=auto", "--run-dir=run"]
-LAUNCHERS = {
-    "ftsup, hot standby": [*FTSUP, "--standby=hot"],
-    "ftsup, warm standby": [*FTSUP, "--standby=warm"],
-    "torchrun": [
-        *("-m", "torch.distributed.run", "--max-restarts=3", "--monitor-interval=0.1"),
-        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-    ],
-}
-# With its store shared between attempts, torchrun does not recover at all on gloo.
-ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+from benchmarks import launchers
+from benchmarks.bench import STRATEGY_NAMES, Bench, Table, Target, ranged, spreads
+from benchmarks.stage import job_for, perform
+from benchmarks.trace import PHASES
+
+SAVE_EVERY = 20
+HANGS = ("stop", "deadlock", "gil", "desync")
+HOT, WARM, TORCHRUN = "ftsup, hot standby", "ftsup, warm standby", "torchrun"
+WATCHDOG, FT_LAUNCHER, TORCHFT = "torchrun with a watchdog", "ft_launcher", "torchft"
+_TITLES = {"crash": "A crash", "stop": "A stopped rank", "container": "A lost container"}
+_GROUP_TIMEOUT_S = 10.0
+
+Row = dict[str, Any]
 
 
-def measure(launcher, strategy, fault):
-    with tempfile.TemporaryDirectory() as name:
-        folder, kind = Path(name), launcher.partition(",")[0]
-        command = [sys.executable, *LAUNCHERS[launcher], f"--nproc-per-node={RANKS}", WORKLOAD]
-        command += [kind, folder, strategy, SIGNALS[fault], str(FAULT_STEP)]
-        done = subprocess.run(
-            command, cwd=folder, env=os.environ | ENVIRONMENT, capture_output=True, text=True
-        )
-        if done.returncode != 0:
-            sys.exit(f"{launcher} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
-        fault_t = float((folder / "fault").read_text())
-        before, after = defaultdict(list), defaultdict(list)
-        for path in folder.glob("*.times"):
-            for step, t in map(str.split, path.read_text().splitlines()):
-                (before if float(t) < fault_t else after)[int(step)].append(float(t))
-    ends = [max(before[step]) for step in range(FAULT_STEP - STEPS_TIMED - 1, FAULT_STEP)]
-    step_s = statistics.median(b - a for a, b in itertools.pairwise(ends))
-    recover_s = max(after[FAULT_STEP]) - fault_t
-    redone = sum(step < FAULT_STEP and len(times) >= RANKS for step, times in after.items())
-    return {"step_s": step_s, "recover_s": recover_s, "steps": recover_s / step_s, "redone": redone}
+class Contender(NamedTuple):
+    launcher: str
+    kinds: tuple[str, ...]
+    settings: dict[str, Any]
+    first_step: int = 30
+    steps_between: int = 20
 
 
-def show(results, fault):
-    table = Table("strategy", "launcher", "step", f"{fault} to step done", "in steps", "redone")
-    table.add_column("times faster")
-    for (strategy, launcher), runs in results.items():
-        middle = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-        times = [run["recover_s"] for run in runs]
-        peer_s = statistics.median(run["recover_s"] for run in results[strategy, "torchrun"])
-        table.add_row(
-            strategy,
-            launcher,
-            f"{middle['step_s']:.3f} s",
-            f"{middle['recover_s']:.2f} s ({min(times):.2f} to {max(times):.2f})",
-            f"{middle['steps']:.1f}",
-            f"{middle['redone']:g} (at most {max(run['redone'] for run in runs)})",
-            f"{peer_s / middle['recover_s']:.0f}",
-        )
-    Console(width=120).print(table)
+def _contenders(bench: Bench, strategy: str) -> dict[str, Contender]:
+    limit_s = launchers.tight_limit_s(bench.device)
+    hangs = HANGS[:1] if bench.quick else HANGS
+    # By step 70 the first standby is ready.
+    found = {
+        HOT: Contender("ftsup", ("crash", *hangs, "container"), {}, 70),
+        WARM: Contender("ftsup", ("crash",), {"standby": "warm"}, 70),
+    }
+    if bench.quick:
+        return found | {TORCHRUN: Contender("torchrun", ("crash",), {})}
+    timeout = {"group_timeout_s": max(_GROUP_TIMEOUT_S, limit_s)}
+    found[TORCHRUN] = Contender("torchrun", ("crash", "stop", "container"), timeout)
+    found[WATCHDOG] = Contender("torchrun", ("stop",), {"watchdog_s": limit_s})
+    if strategy == "ddp" and launchers.is_installed(FT_LAUNCHER):
+        found[FT_LAUNCHER] = Contender(FT_LAUNCHER, ("crash", "stop"), {})
+    if strategy == "ddp" and bench.device == "cpu" and launchers.is_installed(TORCHFT):
+        found[TORCHFT] = Contender(TORCHFT, ("crash",), {"group_timeout_s": _GROUP_TIMEOUT_S})
+    return found
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fault", choices=SIGNALS, default="crash")
-    parser.add_argument("--strategy", choices=["ddp", "fsdp2"], action="append")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--json", type=Path, help="also write every measurement here")
-    options = parser.parse_args()
-    results = defaultdict(list)
-    strategies = options.strategy or ["ddp", "fsdp2"]
-    for strategy, _, launcher in itertools.product(strategies, range(options.repeats), LAUNCHERS):
-        results[strategy, launcher].append(run := measure(launcher, strategy, options.fault))
-        print(f"{strategy}, {launcher}: {run['recover_s']:.2f} s", file=sys.stderr, flush=True)
-    show(results, options.fault)
-    if options.json:
-        rows = [
-            {"strategy": s, "launcher": name, "runs": runs} for (s, name), runs in results.items()
+def _measure(bench: Bench, strategy: str, name: str, contender: Contender) -> list[Row]:
+    launcher, kinds, settings, first, between = contender
+    faults = tuple((kind, first + between * number) for number, kind in enumerate(kinds))
+    # Under torchft the others go on, so the job must last until the lost rank is back.
+    steps = faults[-1][1] + (90 if launcher == TORCHFT else 2)
+    job = job_for(bench, launcher, strategy, steps, faults=faults, save_every=SAVE_EVERY)
+    trace = perform(bench, job.but(**settings))
+    trace.require_restarts(len(faults))
+    if launcher == TORCHFT:
+        without, rejoined = trace.recovery_by_replicas(*faults[0])
+        return [
+            {"launcher": f"{name}, going on without the rank", "fault": "crash", **without},
+            {"launcher": f"{name}, back to all ranks", "fault": "crash", **rejoined},
         ]
-        options.json.write_text(json.dumps(rows, indent=2))
+    return [{"launcher": name, "fault": kind, **trace.recovery(kind, at)} for kind, at in faults]
 
 
-if __name__ == "__main__":
-    main()
+def run(bench: Bench) -> dict[str, Any]:
+    plans = {strategy: _contenders(bench, strategy) for strategy in bench.strategies}
+    variants = [(strategy, name) for strategy, named in plans.items() for name in named]
+    taken = bench.alternate(variants, lambda v: _measure(bench, *v, plans[v[0]][v[1]]))
+    samples = defaultdict(list)
+    for (strategy, _), runs in taken.items():
+        for row in (row for rows in runs for row in rows):
+            samples[strategy, row.pop("launcher"), row.pop("fault")].append(row)
+    return {
+        "rows": [
+            {"strategy": strategy, "launcher": launcher, "fault": fault, **spreads(rows)}
+            for (strategy, launcher, fault), rows in samples.items()
+        ]
+    }
+
+
+def _rows(result: dict[str, Any], **wanted: str) -> list[Row]:
+    return [row for row in result["rows"] if all(row[key] == wanted[key] for key in wanted)]
+
+
+def _cells(row: Row) -> list[str]:
+    phases = [f"{row[phase]['median']:.2f}" if phase in row else "" for phase in PHASES]
+    figures = [ranged(row["recover_s"], "s"), f"{row['steps']['median']:.1f}", *phases]
+    return [*figures, f"{row['redone']['median']:g}"]
+
+
+def tables(result: dict[str, Any]) -> Iterator[Table]:
+    columns = ["Recovery", "In steps", "Detect", "Restart", "Restore", "Redo", "Steps redone"]
+    for fault, title in _TITLES.items():
+        rows = [
+            [STRATEGY_NAMES[row["strategy"]], row["launcher"], *_cells(row)]
+            for row in _rows(result, fault=fault)
+        ]
+        yield Table(title, ["Strategy", "Launcher", *columns], rows)
+    rows = [
+        [STRATEGY_NAMES[row["strategy"]], row["fault"], *_cells(row)]
+        for row in _rows(result, launcher=HOT)
+        if row["fault"] in HANGS
+    ]
+    yield Table("Each kind of hang, with a hot standby", ["Strategy", "Hang", *columns], rows)
+
+
+def targets(result: dict[str, Any]) -> Iterator[Target]:
+    for strategy, label in STRATEGY_NAMES.items():
+        rows = {(r["launcher"], r["fault"]): r for r in _rows(result, strategy=strategy)}
+        if not rows:
+            continue
+        for name, launcher, most, least in (("T1", HOT, 2, 20), ("T2", WARM, 4, 10)):
+            ours = rows[launcher, "crash"]
+            steps, faster = ours["steps"]["median"], _faster(ours, rows[TORCHRUN, "crash"])
+            wanted, measured = f"≤ {most} steps; ≥ {least}×", f"{steps:.1f} steps; {faster:.0f}×"
+            met = steps <= most and faster >= least
+            yield Target(name, f"crash, {launcher[7:]}, {label}", wanted, measured, met)
+        hangs = [rows[HOT, kind] for kind in HANGS if (HOT, kind) in rows]
+        if (TORCHRUN, "stop") in rows:
+            yield _hang_target(label, hangs, rows[TORCHRUN, "stop"])
+        redone = max(r["redone"]["max"] for r in (*hangs, rows[HOT, "crash"], rows[WARM, "crash"]))
+        yield Target("T4", f"steps redone, {label}", "0", f"at most {redone:g}", redone == 0)
+
+
+def _hang_target(label: str, hangs: list[Row], peer: Row) -> Target:
+    """By the slowest kind."""
+    step_s = hangs[0]["step_s"]["median"]
+    limit_s, detect_s = max(1.5, 3 * step_s), max(row["detect_s"]["median"] for row in hangs)
+    then = max(row["recover_s"]["median"] - row["detect_s"]["median"] for row in hangs) / step_s
+    faster = min(_faster(row, peer) for row in hangs)
+    wanted = f"≤ {limit_s:.1f} s, then ≤ 2 steps; ≥ 20×"
+    measured = f"{detect_s:.2f} s, then {then:.1f} steps; {faster:.0f}×"
+    met = detect_s <= limit_s and then <= 2 and faster >= 20
+    return Target("T3", f"hang, the slowest kind, {label}", wanted, measured, met)
+
+
+def _faster(ours: Row, peer: Row) -> float:
+    return float(peer["recover_s"]["median"] / ours["recover_s"]["median"])
+
+
+def plot(result: dict[str, Any], figure: Figure) -> None:
+    strategy = result["rows"][0]["strategy"]
+    figure.set_figheight(4.6)
+    figure.suptitle(f"Seconds from a fault until its step is done, {STRATEGY_NAMES[strategy]}")
+    groups = {fault: _rows(result, strategy=strategy, fault=fault) for fault in _TITLES}
+    heights = [len(rows) for rows in groups.values()]
+    panels = figure.subplots(len(groups), sharex=True, height_ratios=heights)
+    for axes, (fault, rows) in zip(panels, groups.items(), strict=True):
+        times = [row["recover_s"] for row in rows]
+        middles = [each["median"] for each in times]
+        ranges = [[each["median"] - each["min"] for each in times]]
+        ranges.append([each["max"] - each["median"] for each in times])
+        names = [row["launcher"] for row in rows]
+        colours = ["tab:blue" if name.startswith("ftsup") else "silver" for name in names]
+        bars = axes.barh(names, middles, xerr=ranges, color=colours)
+        axes.bar_label(bars, [f"{s:.2f}" if s < 2 else f"{s:.1f}" for s in middles], padding=4)
+        axes.set_title(_TITLES[fault], loc="left", fontsize=10)
+        axes.invert_yaxis()
+        axes.margins(x=0.07)
+        axes.spines[["top", "right"]].set_visible(False)

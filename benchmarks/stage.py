@@ -2,39 +2,71 @@
 
 import itertools
 import json
+import math
 import selectors
 import socket
 import subprocess
 import time
-from contextlib import suppress
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from benchmarks import launchers
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, Variant
+from benchmarks.freezer import Freezer
 from benchmarks.trace import Trace, read_marks
 from benchmarks.workloads.marks import SOCKET_NAME, SPEC_NAME, Job
 
 _POLL_S = 0.1
+_TURN_S = {"cpu": 1.0, "cuda": 10.0}
 _PATIENCE_S = 1800.0
 
 
 def job_for(bench: Bench, launcher: str, strategy: str, steps: int, **settings: Any) -> Job:
-    job = Job(launcher, strategy, steps, bench.ranks, bench.device, bench.model)
-    return replace(job, **settings)
+    return Job(launcher, strategy, steps, bench.ranks, bench.device, bench.model, **settings)
 
 
 def perform(bench: Bench, job: Job) -> Trace:
+    with _staged(bench, job) as stage:
+        stage.run(math.inf)
+        return stage.trace()
+
+
+def perform_in_turns(bench: Bench, jobs: Mapping[Variant, Job]) -> dict[Variant, Trace]:
+    """The jobs take turns of about a second, and all but one are frozen. Frozen time is left out.
+
+    A shared machine's speed drifts by more, within a minute, than the differences to be measured.
+    A job with fewer steps gets fewer turns, so that all of them end at about the same time.
+    """
+    with ExitStack() as stack:
+        stages: dict[Variant, Stage] = {}
+        for variant, job in jobs.items():
+            stages[variant] = stack.enter_context(_staged(bench, job))
+            stages[variant].freeze()
+        running = list(stages.values())
+        while running:
+            stage = min(running, key=Stage.share_used)
+            stage.thaw()
+            if stage.run(_TURN_S[bench.device]):
+                running.remove(stage)
+            elif len(running) > 1:
+                stage.freeze()
+        return {variant: stage.trace() for variant, stage in stages.items()}
+
+
+@contextmanager
+def _staged(bench: Bench, job: Job) -> Iterator["Stage"]:
     with bench.folder() as folder, socket.socket(socket.AF_UNIX) as listener:
         (folder / SPEC_NAME).write_text(json.dumps(asdict(job)))
         listener.bind(str(folder / SOCKET_NAME))
         listener.listen(256)
         stage = Stage(job, folder, listener)
         try:
-            return stage.run()
+            yield stage
         finally:
             stage.kill_everything()
 
@@ -50,11 +82,16 @@ class Stage:
         self._turns = itertools.count()
         self._joined_at = 0.0
         self._next_crash: float | None = None
-        self._began = time.time()
+        self._freezer = Freezer()
+        self._began = self._ended = time.time()
         self._launcher = self._launch()
 
-    def run(self) -> Trace:
+    def run(self, seconds: float) -> bool:
+        """Says whether the job has ended."""
+        until = time.time() + seconds
         while self._launcher.poll() is None:
+            if time.time() > until:
+                return False
             for key, _ in self._selector.select(_POLL_S):
                 assert isinstance(key.fileobj, socket.socket)
                 self._hear(key.fileobj)
@@ -62,11 +99,29 @@ class Stage:
             self._crash_on_time()
             if self._silent_s() > _PATIENCE_S:
                 raise self._failure("made no progress")
-        ended = time.time()
+        self._ended = time.time()
         if self._launcher.returncode != 0:
             raise self._failure(f"exited with {self._launcher.returncode}")
-        marks = read_marks(self._folder, self._job.ranks)
-        return Trace(self._job, self._began, ended, marks, self._deaths, self._crashes)
+        return True
+
+    def trace(self) -> Trace:
+        awake = self._freezer.awake
+        marks = read_marks(self._folder, self._job.ranks, awake)
+        deaths = {pid: awake(t) for pid, t in self._deaths.items()}
+        return Trace(self._job, self._began, awake(self._ended), marks, deaths, self._crashes)
+
+    def freeze(self) -> None:
+        self._freezer.freeze(self._launcher.pid)
+
+    def thaw(self) -> None:
+        self._freezer.thaw()
+
+    def share_used(self) -> float:
+        """Time so far, for each step that the job is to run."""
+        return (self._now() - self._began) / self._job.steps
+
+    def _now(self) -> float:
+        return self._freezer.awake(time.time())
 
     def kill_everything(self) -> None:
         processes = list(self._training.values())
@@ -124,10 +179,10 @@ class Stage:
         if every_s is None or len(self._training) != self._job.ranks:
             return
         if self._next_crash is None:
-            self._next_crash = time.time() + every_s / 2
-        elif time.time() >= self._next_crash:
+            self._next_crash = self._now() + every_s / 2
+        elif self._now() >= self._next_crash:
             self._next_crash += every_s
-            self._crashes.append(time.time())
+            self._crashes.append(self._now())
             with suppress(psutil.Error):
                 list(self._training.values())[next(self._turns) % self._job.ranks].kill()
 

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +20,10 @@ class Mark(NamedTuple):
     pid: int
 
 
-def read_marks(folder: Path, ranks: int) -> list[list[Mark]]:
+def read_marks(folder: Path, ranks: int, clock: Callable[[float], float]) -> list[list[Mark]]:
     def parse(line: str) -> Mark:
         name, step, t, pid = line.split()
-        return Mark(name, int(step), float(t), int(pid))
+        return Mark(name, int(step), clock(float(t)), int(pid))
 
     files = [folder / f"rank-{rank}.marks" for rank in range(ranks)]
     return [list(map(parse, path.read_text().splitlines())) for path in files]
@@ -96,18 +97,26 @@ class Trace:
             finished = (m for m in self._named(rank, "done") if m.t > new[-1].t and m.step >= step)
             done.append(next(finished).t)
         pids = {mark.pid for mark in new}
-        built = max(m.t for marks in self.marks for m in marks if m.name == "built" and m.pid in pids)
+        built = max(
+            m.t for marks in self.marks for m in marks if m.name == "built" and m.pid in pids
+        )
         training = max(mark.t for mark in new)
         detected = min(max(self.deaths[mark.pid] for mark in old), training)
         moments = [fault.t, detected, max(built, detected), training, max(done)]
-        phases = {name: b - a for name, (a, b) in zip(PHASES, itertools.pairwise(moments), strict=True)}
+        phases = {
+            name: b - a for name, (a, b) in zip(PHASES, itertools.pairwise(moments), strict=True)
+        }
         return phases | self._summary(max(done) - fault.t, redone=max(step - new[0].step, 0))
 
     def recovery_by_replicas(self, kind: str, step: int) -> tuple[dict[str, float], ...]:
         """Under torchft: until the others have gone on, and until the lost rank has rejoined."""
         fault, victim = self._fault(kind, step), self.job.victim
         done = [
-            next(mark.t for mark in self._named(rank, "done") if mark.t > fault.t and mark.step >= step)
+            next(
+                mark.t
+                for mark in self._named(rank, "done")
+                if mark.t > fault.t and mark.step >= step
+            )
             for rank in range(self.job.ranks)
         ]
         rejoined = done.pop(victim)

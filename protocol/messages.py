@@ -9,6 +9,8 @@ from ftsup.protocol.faults import Fault
 MESSAGE_VERSION = 1
 MAX_MESSAGE_BYTES = 1 << 20
 HEARTBEAT_S = 0.2
+PARKED_HEARTBEAT_S = 1.0
+"""Of a standby that is ready, whose heartbeats would only take cores from the live job."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]

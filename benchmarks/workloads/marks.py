@@ -11,8 +11,9 @@ import socket
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 SPEC_NAME = "job.json"
 SOCKET_NAME = "stage.sock"
@@ -40,6 +41,9 @@ class Job:
     @property
     def victim(self) -> int:
         return self.ranks // 2
+
+    def but(self, **changes: Any) -> "Job":
+        return replace(self, **changes)
 
 
 class Marks:

@@ -116,7 +116,7 @@ class Standby:
             return
         if not self._is_ready and awake - self._started_at > self._startup_s:
             self.lose("it never became ready", own_fault=True)
-        elif any(view.is_silent(awake) for view in generation.ranks):
+        elif any(view.is_silent(awake - msg.PARKED_HEARTBEAT_S) for view in generation.ranks):
             self._out.emit(do.Probe(generation.number))
 
     def note_probe(self, probe: Probed) -> None:

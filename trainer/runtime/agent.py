@@ -43,6 +43,8 @@ class Agent:
         self.promotion: Mailbox[msg.Promote] = Mailbox()
         self.restore_order: Mailbox[msg.Restore] = Mailbox()
         self.uses_api = False
+        self.is_parked = role.parked
+        """It has nothing to do until it is promoted."""
         self.save_requested = False
         self.stop_requested = False
         self.waiting_for_step = False
@@ -115,7 +117,8 @@ class Agent:
 
     def _serve(self) -> None:
         for beat in itertools.count():
-            due = time.monotonic() + msg.HEARTBEAT_S
+            parked = self.is_parked and not self.promotion.filled
+            due = time.monotonic() + (msg.PARKED_HEARTBEAT_S if parked else msg.HEARTBEAT_S)
             # These read torch's private parts, which may be half imported or being torn down.
             with suppress(Exception):
                 self._collectives, self._in_collective = recorder.counters()
@@ -129,6 +132,7 @@ class Agent:
             while (left_s := due - time.monotonic()) > 0:
                 if command := self.link.receive(left_s):
                     self._obey(command)
+                    due = min(due, time.monotonic() + msg.HEARTBEAT_S)
 
     def _obey(self, command: msg.AnyCommand) -> None:
         match command:

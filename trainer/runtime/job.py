@@ -244,6 +244,7 @@ class Job:
             if agent.role.snapshots_on and not agent.promotion.filled:
                 loop.keeper.prepare(description.snapshot_bytes, wait=True)
         agent.link.send(description)
+        agent.is_parked = True
         return agent.restore_order.wait()
 
 

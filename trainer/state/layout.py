@@ -1,11 +1,13 @@
 """Which rank stores which piece of which tensor. Saved state carries this description."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ftsup.protocol.messages import StepDone
@@ -14,6 +16,7 @@ from ftsup.trainer.state.codec import StatePath, Tensors, UnsavableState, dotted
 STATE_FORMAT = 1
 RESERVED = "ftsup"
 _ALIGNMENT = 64
+_OFFSETS: dict[object, tuple[int, ...]] = {}
 
 Role = Literal["trained", "weight", "buffer", "other"]
 """`trained`: only an optimizer step changes it. That and `weight` must be finite. All but `other`
@@ -101,9 +104,12 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def local_offsets(tensor: torch.Tensor) -> tuple[int, ...]:
-    if isinstance(tensor, DTensor):
-        return tuple(tensor.__create_chunk_list__()[0].offsets)
-    return (0,) * tensor.dim()
+    if not isinstance(tensor, DTensor):
+        return (0,) * tensor.dim()
+    # Working this out is slow, and few of a model's tensors differ in how they are cut.
+    if (offsets := _OFFSETS.get(tensor._spec)) is None:
+        offsets = _OFFSETS[tensor._spec] = tuple(tensor.__create_chunk_list__()[0].offsets)
+    return offsets
 
 
 def stored_key(path: StatePath, owner: int) -> str:
@@ -166,7 +172,12 @@ def _placement(path: StatePath, tensor: DTensor) -> tuple[int, bool, list[int | 
         )
     dims: list[int | None] = [getattr(placement, "dim", None) for placement in tensor.placements]
     first_copy = all(at == 0 for at, dim in zip(coordinate, dims, strict=True) if dim is None)
-    return int(tensor.device_mesh.mesh.min()), first_copy, dims
+    return _first_rank(tensor.device_mesh), first_copy, dims
+
+
+@functools.lru_cache(64)
+def _first_rank(mesh: DeviceMesh) -> int:
+    return int(mesh.mesh.min())
 
 
 def placements_of(shard_dims: list[int | None]) -> list[Shard | Replicate]:
