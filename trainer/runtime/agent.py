@@ -118,7 +118,9 @@ class Agent:
     def _serve(self) -> None:
         for beat in itertools.count():
             parked = self.is_parked and not self.promotion.filled
-            due = time.monotonic() + (msg.PARKED_HEARTBEAT_S if parked else msg.HEARTBEAT_S)
+            period_s = msg.PARKED_HEARTBEAT_S if parked else msg.HEARTBEAT_S
+            # All ranks beat at the same moments, so that the supervisor wakes once for many.
+            due = (time.monotonic() // period_s + 1) * period_s
             # These read torch's private parts, which may be half imported or being torn down.
             with suppress(Exception):
                 self._collectives, self._in_collective = recorder.counters()
