@@ -38,13 +38,19 @@ class LogFile:
             if self._unpacked is not None:
                 return self._read_unpacked(self._unpacked, offset, size)
             # Opening a pipe would wait for ever.
-            if not stat.S_ISREG(self.path.stat().st_mode):
+            if not stat.S_ISREG((status := os.stat(self.path)).st_mode):
                 raise UsageError(f"{self.path} is not a file; name a run or its events.jsonl")
-            with self.path.open("rb") as file:
-                if not self._checked and self._begin(file.read(2)):
+            # Those who follow a log ask many times a second, mostly for a line or for nothing.
+            size_there = min(size, max(status.st_size - offset, 0))
+            if self._checked and not size_there:
+                return b""
+            fd = os.open(self.path, os.O_RDONLY)
+            try:
+                if not self._checked and self._begin(os.pread(fd, 2, 0)):
                     return self.read(offset, size)
-                file.seek(offset)
-                return file.read(size)
+                return os.pread(fd, size_there, offset)
+            finally:
+                os.close(fd)
         except OSError as error:
             raise UsageError(f"cannot read {self.path}: {error.strerror or error}") from None
 

@@ -1,11 +1,10 @@
 """Looks at ranks from outside: whether they are stopped or starved, and where they are stuck."""
 
+import os
 import signal
 import time
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from ftsup.protocol.launch import STACK_SIGNAL
 from ftsup.supervisor.core.inputs import Probed
@@ -16,6 +15,7 @@ _STACK_WAIT_S = 0.5
 _STACK_BYTES = 32_000
 # Probes further apart than this belong to different silences.
 _SAME_SILENCE_S = 0.5
+_STOPPED, _IN_DISK_SLEEP = b"T", b"D"
 
 
 class Prober:
@@ -31,25 +31,44 @@ class Prober:
         elapsed_s, self._probed_at = now - self._probed_at, now
         stopped, starved_s = set(), 0.0
         for rank, pid in pids.items():
-            with suppress(psutil.Error):
-                status = psutil.Process(pid).status()
-                queued_s = _queued_s(pid)
-                waited_s = queued_s - self._queued_s.get(rank, queued_s)
-                self._queued_s[rank] = queued_s
-                if status == psutil.STATUS_STOPPED:
-                    stopped.add(rank)
-                elif status == psutil.STATUS_DISK_SLEEP:
-                    waited_s = elapsed_s
-                if elapsed_s < _SAME_SILENCE_S:
-                    starved_s = max(starved_s, waited_s)
+            state, queued_s = _state(pid), _queued_s(pid)
+            if state is None:
+                continue
+            waited_s = queued_s - self._queued_s.get(rank, queued_s)
+            self._queued_s[rank] = queued_s
+            if state == _STOPPED:
+                stopped.add(rank)
+            elif state == _IN_DISK_SLEEP:
+                waited_s = elapsed_s
+            if elapsed_s < _SAME_SILENCE_S:
+                starved_s = max(starved_s, waited_s)
         suspended = len(stopped) == len(pids) and store is not None and is_stopped(store)
         return Probed(self._generation, frozenset(stopped), starved_s, suspended)
+
+
+def _read_proc(pid: int, name: str) -> bytes:
+    """Every rank is probed on every tick of a silence, for which psutil is too slow."""
+    fd = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+    try:
+        return os.read(fd, 4096)
+    finally:
+        os.close(fd)
+
+
+def _state(pid: int) -> bytes | None:
+    """The kernel's letter for it, or None if the process is gone."""
+    try:
+        # It follows the name, which may itself hold brackets and spaces.
+        return _read_proc(pid, "stat").rpartition(b") ")[2][:1]
+    except OSError:
+        # Not every system has /proc.
+        return _STOPPED if is_stopped(pid) else None
 
 
 def _queued_s(pid: int) -> float:
     """How long the main thread has been ready to run with no core to run on."""
     try:
-        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+        return int(_read_proc(pid, "schedstat").split()[1]) / 1e9
     except (OSError, ValueError, IndexError):
         return 0.0
 
