@@ -127,7 +127,7 @@ class Signalled(Message):
     signal: Count
 
 
-class Operation(msgspec.Struct, array_like=True):
+class Operation(msgspec.Struct, array_like=True, gc=False):
     """An entry of the flight recorder."""
 
     group: str

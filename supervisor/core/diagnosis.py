@@ -15,6 +15,9 @@ _NOT_THE_SCRIPT = re.compile(
     r"/torch/|/trainer/(runtime|processes|state)/|/lib/python[\d.]+t?/(?!\w+-packages)|^<"
 )
 
+# A collective that some rank still waits in cannot lie further back than this on another.
+_RECENT_OPERATIONS = 64
+
 
 @dataclass
 class Examination:
@@ -35,6 +38,18 @@ class Examination:
     def issued(self, rank: int, group: str) -> int:
         operations = self.evidence[rank].operations
         return max((each.sequence for each in operations if each.group == group), default=-1)
+
+
+def condense(evidence: Evidence) -> Evidence:
+    """What a diagnosis needs: the recent operations, the unfinished, and each group's last.
+
+    Whole flight recorders from a thousand ranks would take hundreds of megabytes.
+    """
+    older = evidence.operations[:-_RECENT_OPERATIONS]
+    lasts = {each.group: each for each in older if each.done and each.sequence >= 0}
+    kept = [*lasts.values(), *(each for each in older if not each.done)]
+    kept += evidence.operations[-_RECENT_OPERATIONS:]
+    return Evidence(evidence.request, kept, evidence.waiting_for_step)
 
 
 def diagnose(seen: Examination, what: str, since: float) -> Finding:

@@ -1,7 +1,7 @@
 """Gathers evidence from a generation that seems to hang: first the ranks' answers, then stacks."""
 
 from ftsup.protocol.messages import Evidence, Examine
-from ftsup.supervisor.core.diagnosis import Examination, diagnose
+from ftsup.supervisor.core.diagnosis import Examination, condense, diagnose
 from ftsup.supervisor.core.finding import Finding
 from ftsup.supervisor.core.generation import Generation
 from ftsup.supervisor.core.instructions import Outbox, ReadStacks, Send
@@ -36,7 +36,7 @@ class Inquiry:
 
     def hear(self, rank: int, evidence: Evidence) -> None:
         if not self.reading_stacks:
-            self._seen.evidence[rank] = evidence
+            self._seen.evidence[rank] = condense(evidence)
             self._expected.discard(rank)
             self.tick()
 

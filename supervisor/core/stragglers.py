@@ -23,6 +23,7 @@ _LEAST_LATE_S = 0.02
 _FIRST_LOOK_AT_STEP = 30
 _ROUTINE_S = 600.0
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 120.0
+_NOBODY = (-math.inf, -math.inf, 0, 0)
 
 
 class Stragglers:
@@ -37,7 +38,7 @@ class Stragglers:
         self._best_s = best_s
         self._step_s_at_look = math.inf
         self._request: int | None = None
-        self._evidence: dict[int, Evidence] = {}
+        self._arrivals = Arrivals()
         self._looked_at = out.awake
         self._pause_s = _SHORTEST_PAUSE_S
         self._suspect: int | None = None
@@ -61,7 +62,7 @@ class Stragglers:
         return idle_s >= self._pause_s and min(self._times_s) > _SLOWDOWN * best_s
 
     def look(self, request: int) -> None:
-        self._request, self._evidence = request, {}
+        self._request, self._arrivals = request, Arrivals()
         self._step_s_at_look = statistics.median(self._times_s)
         self._looked_at, self._steps_since_look = self._out.awake, 0
         self._out.emit(Send(self._generation.number, None, Examine(request, keep=False)))
@@ -69,12 +70,12 @@ class Stragglers:
     def hear(self, rank: int, evidence: Evidence) -> Finding | None:
         if evidence.request != self._request:
             return None
-        self._evidence[rank] = evidence
-        if len(self._evidence) < self._generation.size:
+        self._arrivals.add(rank, evidence)
+        if len(self._arrivals.ranks) < self._generation.size:
             return None
         step_s = statistics.median(self._times_s)
-        late = find_late_rank(self._evidence, step_s)
-        self._evidence = {}
+        late = find_late_rank(self._arrivals, step_s)
+        self._arrivals = Arrivals()
         suspect, self._suspect = self._suspect, None
         if late is None or late[0] in self._named:
             self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
@@ -95,19 +96,41 @@ class Stragglers:
         return finding
 
 
-def find_late_rank(evidence: dict[int, Evidence], step_s: float) -> tuple[int, float] | None:
+class Arrivals:
+    """The last two ranks to reach each collective. Recorders are not kept, as they are large."""
+
+    def __init__(self) -> None:
+        self.ranks: set[int] = set()
+        self._last: dict[tuple[str, int], tuple[float, float, int, int]] = {}
+        """When the last but one came; then when the last did, its rank, and its step."""
+
+    def add(self, rank: int, evidence: Evidence) -> None:
+        if rank in self.ranks:
+            return
+        self.ranks.add(rank)
+        last = self._last
+        for operation in evidence.operations:
+            if operation.sequence < 0 or operation.step is None or not operation.done:
+                continue
+            key, at = (operation.group, operation.sequence), operation.issued_at
+            known = last.get(key, _NOBODY)
+            if at > known[1]:
+                last[key] = known[1], at, rank, operation.step
+            elif at > known[0]:
+                last[key] = at, *known[1:]
+
+    def lateness(self) -> dict[int, dict[int, float]]:
+        """By step and rank, the most by which it came after all the others."""
+        lateness: dict[int, dict[int, float]] = defaultdict(dict)
+        for before, at, rank, step in self._last.values():
+            if before > -math.inf:
+                lateness[step][rank] = max(lateness[step].get(rank, 0.0), at - before)
+        return lateness
+
+
+def find_late_rank(arrivals: Arrivals, step_s: float) -> tuple[int, float] | None:
     """The rank that was well behind in all recent steps but one at most, and by how much."""
-    arrivals: dict[tuple[str, int], list[tuple[float, int, int]]] = defaultdict(list)
-    for rank, answer in evidence.items():
-        for operation in answer.operations:
-            if operation.sequence >= 0 and operation.step is not None and operation.done:
-                arrival = (operation.issued_at, rank, operation.step)
-                arrivals[operation.group, operation.sequence].append(arrival)
-    lateness: dict[int, dict[int, float]] = defaultdict(dict)
-    for times in arrivals.values():
-        if len(times) > 1:
-            (before, _, _), (last, rank, step) = sorted(times)[-2:]
-            lateness[step][rank] = max(lateness[step].get(rank, 0.0), last - before)
+    lateness = arrivals.lateness()
     # The newest step may be only partly recorded.
     steps = sorted(lateness)[:-1][1 - STEPS_JUDGED :]
     if len(steps) < _LEAST_STEPS_SEEN:

@@ -3,9 +3,9 @@
 import pytest
 
 from ftsup.protocol.messages import Evidence, Operation
-from ftsup.supervisor.core.diagnosis import Examination, diagnose
+from ftsup.supervisor.core.diagnosis import Examination, condense, diagnose
 from ftsup.supervisor.core.generation import Generation
-from ftsup.supervisor.core.stragglers import find_late_rank
+from ftsup.supervisor.core.stragglers import Arrivals, find_late_rank
 
 STACK = """Thread 0x1 (most recent call first):
   File "/env/lib/python3.11/site-packages/ftsup/trainer/runtime/link.py", line 1 in receive
@@ -26,7 +26,8 @@ WAITS, BEHIND, SILENT = at(418), at(417, done=True), None
 
 
 def verdict(*ranks, stopped=()):
-    evidence = {rank: Evidence(0, ops) for rank, ops in enumerate(ranks) if ops is not None}
+    answers = {rank: Evidence(0, ops) for rank, ops in enumerate(ranks) if ops is not None}
+    evidence = {rank: condense(answer) for rank, answer in answers.items()}
     generation = Generation(0, tuple(range(len(ranks))), "off")
     stacks = dict.fromkeys(range(len(ranks)), STACK)
     return diagnose(Examination(generation, evidence, list(stopped), stacks), "no progress", 0.0)
@@ -63,6 +64,13 @@ def test_who_is_blamed(ranks, culprit):
     assert verdict(*ranks).rank == culprit
 
 
+def test_a_long_history_is_dropped_but_not_the_evidence_in_it():
+    chatter = [op for number in range(900) for op in at(number, group="other", done=True)]
+    assert len(condense(Evidence(0, BEHIND + chatter)).operations) < 100
+    found = verdict(WAITS + chatter, BEHIND + chatter, SILENT, WAITS + chatter)
+    assert (found.rank, found.waiting) == (1, [0, 3])
+
+
 def test_a_stopped_rank_outweighs_all_else():
     assert verdict(WAITS, BEHIND, SILENT, stopped=[2]).rank == 2
 
@@ -72,11 +80,16 @@ def arrivals(delay_of):
         times = [step + delay_of(rank, step) for step in range(12)]
         return [Operation("0", step, "all_reduce", True, step, t) for step, t in enumerate(times)]
 
-    return {rank: Evidence(0, operations(rank)) for rank in range(4)}
+    seen = Arrivals()
+    for rank in (1, 3, 0, 2):
+        seen.add(rank, Evidence(0, operations(rank)))
+    return seen
 
 
 def test_a_straggler_is_late_in_every_step():
     rank, late_s = find_late_rank(arrivals(lambda rank, step: 0.4 * (rank == 3)), step_s=1.0)
     assert (rank, late_s) == (3, pytest.approx(0.4))
     assert find_late_rank(arrivals(lambda rank, step: 0.4 * (rank == step % 4)), 1.0) is None
+    # Lateness is measured against the last of the others, in whatever order they answer.
+    assert find_late_rank(arrivals(lambda rank, step: 0.3 * rank), 1.0) == (3, pytest.approx(0.3))
     assert find_late_rank(arrivals(lambda rank, step: 0.05 * (rank == 3)), 1.0) is None
