@@ -6,7 +6,7 @@ from ftsup.protocol import messages as msg
 from ftsup.protocol.config import Depth
 
 
-@dataclass
+@dataclass(slots=True)
 class RankView:
     rank: int
     pid: int | None = None

@@ -41,9 +41,19 @@ class Intake:
             return False
         view, awake = generation.ranks[heard.rank], self._out.awake
         view.heard_at = awake
-        progress = isinstance(message, msg.Heartbeat) and generation.hear(view, message, awake)
-        _remember(view, message)
         live = self._live(heard.generation)
+        # Nearly every message is one of these two, so they take the shortest way.
+        if type(message) is msg.Heartbeat:
+            if generation.hear(view, message, awake) and live is not None:
+                live.note_progress_of(view)
+            return live is not None and live.finding is not None
+        if type(message) is msg.StepDone:
+            if live is None:
+                return False
+            steps_before = generation.steps_finished
+            live.note_report(view, message)
+            return live.finding is not None or generation.steps_finished != steps_before
+        _remember(view, message)
         if live is None:
             self._standby.hear(view, message)
             return False
@@ -51,10 +61,7 @@ class Intake:
             self._out.emit(do.Send(generation.number, view.rank, self._promote))
         elif isinstance(message, msg.TorchImported):
             self._standby.note_imports(generation)
-        steps_before = generation.steps_finished
-        live.hear(view, message, progress)
-        if isinstance(message, msg.Heartbeat | msg.StepDone):
-            return live.finding is not None or generation.steps_finished != steps_before
+        live.hear(view, message)
         return True
 
     def take(self, happened: inputs.Input) -> None:
@@ -130,8 +137,6 @@ class Intake:
 
 def _remember(view: RankView, message: msg.AnyMessage) -> None:
     match message:
-        case msg.Heartbeat() | msg.StepDone():
-            pass
         case msg.Hello():
             view.greeted = True
         case msg.TorchImported():

@@ -90,16 +90,16 @@ class Live:
         ranks = self.generation.ranks
         return all(view.left_at is not None for view in ranks) or self.loop_ended is not None
 
-    def hear(self, view: RankView, message: msg.AnyMessage, progress: bool) -> None:
-        """`progress` is whether a heartbeat showed any."""
+    def note_progress_of(self, view: RankView) -> None:
+        """As its heartbeat has shown."""
+        self._parts.watch.ever_progressed |= self.generation.collectives > 0
+        self._note_progress()
+        if self._in_phase or self.generation.in_phase:
+            self._log_phase(view)
+
+    def hear(self, view: RankView, message: msg.AnyMessage) -> None:
         parts = self._parts
         match message:
-            case msg.StepDone():
-                self._step_done(view, message)
-            case msg.Heartbeat() if progress:
-                parts.watch.ever_progressed |= self.generation.collectives > 0
-                self._note_progress()
-                self._log_phase(view)
             case msg.PartWritten():
                 parts.saver.note_part(self.generation, view.rank, message)
             case msg.Logged():
@@ -121,6 +121,33 @@ class Live:
                 self._signalled = found, self._out.awake
             case msg.Evidence():
                 self._evidence(view, message)
+
+    def note_report(self, view: RankView, report: msg.StepDone) -> None:
+        parts, generation = self._parts, self.generation
+        if self.point is None:
+            return
+        if report.outcome == "non_finite" and self._non_finite is None:
+            self._non_finite = report.step, self._out.now, self._out.awake
+        if report.outcome == "no_memory" and parts.saver.protection == "memory":
+            self._out.warn("memory for snapshots has run out; saves are synchronous from now on")
+            parts.saver.lose_snapshots()
+        if view.steps_done is None or report.step >= view.steps_done:
+            view.steps_done, view.step_time_s = report.step + 1, report.dt
+            self._note_progress()
+        if not parts.ledger.completes(view.rank, report, generation.size, self.in_loop):
+            return
+        doomed = self.condemned or (self._inquiry is not None and self._inquiry.has_woken_ranks)
+        if doomed and report.outcome != "snapshot":
+            # It will not survive, as when a stopped rank finishes it while giving its stack.
+            return
+        if not self.in_loop:
+            self._enter_loop(
+                max(each.restored.step if each.restored else 0 for each in generation.ranks)
+            )
+        for event in parts.ledger.close(report.step, generation.size):
+            self._step_finished(event)
+        if self._non_finite is not None and self._non_finite[0] <= report.step:
+            self._report_non_finite()
 
     def note_exit(self, view: RankView, exited: RankExited) -> None:
         self.generation.in_phase.discard(view.rank)
@@ -197,8 +224,7 @@ class Live:
 
     def _log_phase(self, view: RankView) -> None:
         in_phase = bool(self.generation.in_phase)
-        if in_phase or self._in_phase:
-            self._parts.ledger.note_phase()
+        self._parts.ledger.note_phase()
         training = (self.in_loop or self.runs_without_steps) and not self.condemned
         if training and in_phase != self._in_phase:
             self._in_phase = in_phase
@@ -216,33 +242,6 @@ class Live:
         source = "disk" if self.point.source == "start" and step else self.point.source
         self._out.log(ev.TrainingStarted(self._out.now, self.generation.number, step, source))
         parts.saver.note_training(self.generation)
-
-    def _step_done(self, view: RankView, report: msg.StepDone) -> None:
-        parts, generation = self._parts, self.generation
-        if self.point is None:
-            return
-        if report.outcome == "non_finite" and self._non_finite is None:
-            self._non_finite = report.step, self._out.now, self._out.awake
-        if report.outcome == "no_memory" and parts.saver.protection == "memory":
-            self._out.warn("memory for snapshots has run out; saves are synchronous from now on")
-            parts.saver.lose_snapshots()
-        if view.steps_done is None or report.step >= view.steps_done:
-            view.steps_done, view.step_time_s = report.step + 1, report.dt
-            self._note_progress()
-        if not parts.ledger.completes(view.rank, report, generation.size, self.in_loop):
-            return
-        doomed = self.condemned or (self._inquiry is not None and self._inquiry.has_woken_ranks)
-        if doomed and report.outcome != "snapshot":
-            # It will not survive, as when a stopped rank finishes it while giving its stack.
-            return
-        if not self.in_loop:
-            self._enter_loop(
-                max(each.restored.step if each.restored else 0 for each in generation.ranks)
-            )
-        for event in parts.ledger.close(report.step, generation.size):
-            self._step_finished(event)
-        if self._non_finite is not None and self._non_finite[0] <= report.step:
-            self._report_non_finite()
 
     def _step_finished(self, event: ev.Step) -> None:
         parts, generation = self._parts, self.generation

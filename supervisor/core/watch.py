@@ -113,7 +113,7 @@ class Watch:
         for view in generation.ranks:
             stopped_s = 0.0 if view.stopped_at is None else awake - view.stopped_at
             if stopped_s > self._timeout_s["stopped"]:
-                return Verdict(f"no progress for {format_duration(self.silent_s)}")
+                return self._silence()
         for rank in generation.in_phase:
             view = generation.ranks[rank]
             allowed_s = view.beat.phase_timeout_s if view.beat else None
@@ -122,15 +122,17 @@ class Watch:
                 return Verdict(what, by_silence=False)
         if limit is None:
             return None
-        what = f"no progress for {format_duration(self.silent_s)}"
         silent_s = self.silent_s - self._excused_s
         if limit.kills and silent_s > limit.seconds:
-            return Verdict(what)
+            return self._silence()
         early = not generation.in_phase and limit.seconds > 2 * _WARN_AFTER_S
         if not self._warned and silent_s > (_WARN_AFTER_S if early else limit.seconds):
             self._warned = True
-            return Verdict(what, kills=False)
+            return self._silence(kills=False)
         return None
+
+    def _silence(self, kills: bool = True) -> Verdict:
+        return Verdict(f"no progress for {format_duration(self.silent_s)}", kills)
 
     def limit(self, generation: Generation, step: int | None, standby_busy: bool) -> Limit | None:
         """For silence now. `step` is the one under way, or None before the state is restored."""

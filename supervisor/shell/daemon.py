@@ -61,7 +61,7 @@ class Supervisor:
         self._loop = Loop(not_before=history.timeline.end)
         self._catch_signals()
         self._journal = Journal(run.events, history)
-        self._sockets = sockets = Sockets()
+        self._sockets = sockets = Sockets(config.nproc_per_node)
         self._children = Children(sockets.folder, run.supervisor_log)
         memory = OwnedMemory(config.nproc_per_node)
         context = self._context = Context(

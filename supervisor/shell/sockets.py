@@ -1,9 +1,11 @@
 """The ZeroMQ sockets for ranks and for commands, in a folder that only the owner can open."""
 
 import os
+import resource
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
@@ -18,6 +20,9 @@ T = TypeVar("T")
 # An ipc path ends at about 104 bytes, which is why the sockets are not in the run directory.
 _LONGEST_TEMP_FOLDER = 60
 _MESSAGES_PER_TURN = 5000
+# Two connections from each rank of a live, a standby and a dying generation.
+_FILES_PER_RANK = 6
+_OTHER_FILES = 256
 _decode_envelope = msgspec.msgpack.Decoder(msg.Envelope).decode
 _decode_request = msgspec.msgpack.Decoder(control.AnyRequest).decode
 
@@ -35,8 +40,20 @@ def _try(decode: Callable[[bytes], T], data: bytes) -> T | None:
         return None
 
 
+def allow_connections(ranks: int) -> None:
+    """The usual limit of 1,024 open files is raised only if need be, since ranks inherit it."""
+    limit, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _FILES_PER_RANK * ranks + _OTHER_FILES
+    if ceiling != resource.RLIM_INFINITY:
+        wanted = min(wanted, ceiling)
+    if limit != resource.RLIM_INFINITY and limit < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, ceiling))
+
+
 class Sockets:
-    def __init__(self) -> None:
+    def __init__(self, ranks: int) -> None:
+        allow_connections(ranks)
         parent = tempfile.gettempdir()
         short = len(os.fsencode(parent)) <= _LONGEST_TEMP_FOLDER and parent.isascii()
         self.folder = tempfile.mkdtemp(prefix="ftsup-", dir=parent if short else "/tmp")
@@ -44,6 +61,7 @@ class Sockets:
         self._context.max_sockets = 16
         self.rank_endpoint = f"ipc://{self.folder}/ranks"
         self.control_endpoint = f"ipc://{self.folder}/control"
+        self._pollers: dict[zmq.Socket[bytes], zmq.Poller] = {}
         self.ranks = self._bind(self.rank_endpoint)
         self.control = self._bind(self.control_endpoint)
         self.dropped = 0
@@ -56,6 +74,8 @@ class Sockets:
         # Somewhat larger messages are read so that they can be counted; ZeroMQ cuts off the rest.
         socket.maxmsgsize = 16 * msg.MAX_MESSAGE_BYTES
         socket.bind(endpoint)
+        self._pollers[socket] = zmq.Poller()
+        self._pollers[socket].register(socket, zmq.POLLIN)
         return socket
 
     def open_generation(self, generation: int) -> None:
@@ -96,15 +116,19 @@ class Sockets:
         self.control.send_multipart([address, msgspec.msgpack.encode(reply)])
 
     def _receive(self, socket: "zmq.Socket[bytes]") -> Iterator[tuple[bytes, bytes]]:
+        """`recv_multipart` and `zmq.Again` each cost several times what these calls do."""
+        is_readable = self._pollers[socket].poll
         for _ in range(_MESSAGES_PER_TURN):
-            try:
-                frames = socket.recv_multipart(zmq.NOBLOCK)
-            except zmq.Again:
+            if not is_readable(0):
                 return
-            if len(frames) == 2:
-                yield frames[0], frames[1]
-            else:
-                self.dropped += 1
+            # A message arrives whole, and a ROUTER puts the address before it.
+            address, frame = socket.recv(), socket.recv(copy=False)
+            if not frame.more:
+                yield address, frame.bytes
+                continue
+            self.dropped += 1
+            while socket.recv(copy=False).more:
+                pass
 
     def close(self) -> None:
         self.ranks.close(linger=0)
