@@ -99,6 +99,9 @@ class LogReader:
     def read_block(self, size: int = BLOCK_BYTES) -> list[ev.Event] | None:
         """The events in about `size` more bytes, or None at the end."""
         data = self.file.read(self.offset, size)
+        if not data and self._begun and not self._inside_long_line:
+            self.omissions.torn_end = self.file.cut_short
+            return None
         if b"\n" not in data:
             # JSON has no raw carriage returns, so here they are what ends a line.
             data = data.replace(b"\r", b"\n")

@@ -27,6 +27,7 @@ _ROOT_CAUSE_S = 2.0
 _OTHER_LOSSES_S = 2.0
 _OWN_SIGNAL_S = 1.0
 _EARLY_EXIT_S = 5.0
+_PATIENCE_IN_STEPS, _MOST_PATIENCE_S = 0.15, 0.025
 
 
 @dataclass
@@ -64,6 +65,9 @@ class Live:
         self._minds_signals = True
         self._deserted_at: float | None = None
         self._in_phase = False
+        self._step_ended_at = 0.0
+        self._step_s = 0.0
+        """Of the last step, unless that was the first, which may have compiled."""
         parts.watch.note_progress()
         parts.ledger.forget_open_steps()
 
@@ -89,6 +93,21 @@ class Live:
     def has_done_its_work(self) -> bool:
         ranks = self.generation.ranks
         return all(view.left_at is not None for view in ranks) or self.loop_ended is not None
+
+    @property
+    def patience_s(self) -> float:
+        """How long the rest of a burst of heartbeats or reports may be left to gather.
+
+        Waking costs ten times what a message does. But nothing may wait around a fault, nor
+        where synchronous saves are timed by their messages.
+        """
+        troubled = self.condemned or self._inquiry or self._non_finite or self._peer_failed_at
+        burst_is_over = self._step_ended_at == self._out.now
+        if troubled or burst_is_over or self._parts.saver.protection == "disk":
+            return 0.0
+        if self.runs_without_steps:
+            return _MOST_PATIENCE_S
+        return min(_PATIENCE_IN_STEPS * self._step_s, _MOST_PATIENCE_S)
 
     def note_progress_of(self, view: RankView) -> None:
         """As its heartbeat has shown."""
@@ -247,6 +266,8 @@ class Live:
         parts, generation = self._parts, self.generation
         parts.watch.ever_progressed = True
         parts.watch.note_step(event.step, event.dt, not generation.steps_finished)
+        self._step_ended_at = self._out.now
+        self._step_s = event.dt if generation.steps_finished else 0.0
         generation.steps_finished += 1
         if spike := parts.ledger.find_spike(event, event.step in parts.policy.skipped_steps):
             self._found(spike)

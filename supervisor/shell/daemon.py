@@ -103,7 +103,7 @@ class Supervisor:
             journal.write(ev.Notice(loop.now(), text))
         journal.listeners.append(self._hooks.on_event)
         self._exporters.start()
-        loop.watch(sockets.ranks, self._hear_ranks)
+        loop.watch(sockets.ranks, self._woken_by_ranks)
         loop.watch(sockets.control, self._requests.serve)
         self._beside(self._children.warm_up)
         self._feed(inputs.Begin())
@@ -172,6 +172,11 @@ class Supervisor:
                 server.drain()
         for pid, code in ended:
             self._children.note_exit(pid, code)
+
+    def _woken_by_ranks(self) -> None:
+        self._hear_ranks()
+        if self._sockets.heard_only_routine and (live := self._machine.live):
+            self._loop.rest(self._sockets.ranks, live.patience_s)
 
     def _hear_ranks(self) -> None:
         for heard in self._sockets.from_ranks():

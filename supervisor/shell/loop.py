@@ -22,6 +22,7 @@ class Loop:
         self._readers: dict[Any, Callback] = {}
         self._posted: deque[Callback] = deque()
         self._timers: list[tuple[float, Callback]] = []
+        self._resting: tuple[zmq.Socket[bytes], float] | None = None
         self._woken, self.waker = socket.socketpair()
         self._woken.setblocking(False)
         self.waker.setblocking(False)
@@ -38,6 +39,11 @@ class Loop:
         if self._readers.pop(source, None):
             self._poller.unregister(source)
 
+    def rest(self, source: "zmq.Socket[bytes]", seconds: float) -> None:
+        """Do not wake for it for so long, or until something else wakes the loop."""
+        if seconds > 0:
+            self._resting = source, seconds
+
     def post(self, callback: Callback) -> None:
         """Run it on the loop. Safe from any thread, and from a signal handler."""
         self._posted.append(callback)
@@ -49,9 +55,7 @@ class Loop:
         self._timers.append((time.monotonic() + delay_s, callback))
 
     def turn(self, timeout_s: float) -> None:
-        for source, _ in self._poller.poll(
-            0 if self._posted else max(int(timeout_s * 1000) + 1, 0)
-        ):
+        for source, _ in self._wait(0 if self._posted else max(int(timeout_s * 1000) + 1, 0)):
             if reader := self._readers.get(source):
                 reader()
         for _ in range(len(self._posted)):
@@ -62,6 +66,14 @@ class Loop:
             self._timers = [timer for timer in self._timers if timer[0] > now]
             for callback in due:
                 callback()
+
+    def _wait(self, timeout_ms: int) -> list[tuple[Any, int]]:
+        if self._resting is None:
+            return self._poller.poll(timeout_ms)
+        (resting, seconds), self._resting = self._resting, None
+        others = [(source, zmq.POLLIN) for source in self._readers if source is not resting]
+        zmq.zmq_poll(others, min(timeout_ms, int(seconds * 1000)))
+        return self._poller.poll(0)
 
     def in_thread(self, work: Callback) -> None:
         """Daemon threads, since a call into a stuck driver or disk must not keep us alive."""

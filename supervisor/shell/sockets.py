@@ -23,6 +23,7 @@ _MESSAGES_PER_TURN = 5000
 # Two connections from each rank of a live, a standby and a dying generation.
 _FILES_PER_RANK = 6
 _OTHER_FILES = 256
+_ROUTINE = (msg.Heartbeat, msg.StepDone)
 _decode_envelope = msgspec.msgpack.Decoder(msg.Envelope).decode
 _decode_request = msgspec.msgpack.Decoder(control.AnyRequest).decode
 
@@ -65,6 +66,8 @@ class Sockets:
         self.ranks = self._bind(self.rank_endpoint)
         self.control = self._bind(self.control_endpoint)
         self.dropped = 0
+        self.heard_only_routine = False
+        """The last call of `from_ranks` found nothing but heartbeats and step reports."""
         self._addresses: dict[int, dict[int, bytes]] = {}
 
     def _bind(self, endpoint: str) -> "zmq.Socket[bytes]":
@@ -85,12 +88,15 @@ class Sockets:
         self._addresses.pop(generation, None)
 
     def from_ranks(self) -> Iterator[FromRank]:
+        self.heard_only_routine = True
         for address, data in self._receive(self.ranks):
             envelope = decode_envelope(data)
             if envelope is None:
                 self.dropped += 1
             elif (addresses := self._addresses.get(envelope.generation)) is not None:
-                if isinstance(envelope.message, msg.Hello):
+                if (kind := type(envelope.message)) not in _ROUTINE:
+                    self.heard_only_routine = False
+                if kind is msg.Hello:
                     addresses[envelope.rank] = address
                 yield FromRank(envelope.generation, envelope.rank, envelope.message)
 

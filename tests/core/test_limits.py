@@ -173,3 +173,23 @@ def test_young_daly_uses_the_measured_cost_and_the_losses_seen(past, mtbf, inter
     assert len(rig.orders(do.WriteSnapshot)) == writes
     rig.train(5)
     assert len(rig.orders(do.WriteSnapshot)) == writes + 1
+
+
+def test_reports_are_left_to_gather_only_in_steady_training():
+    rig = Rig(hang_timeout="auto")
+    rig.enter_loop()
+
+    def patience_after_one_report():
+        rig.now += 0.01
+        rig.say(msg.StepDone(rig.step, 0.1), ranks=[0])
+        return rig.machine.live.patience_s
+
+    # The first steps end a recovery, whose time is taken from their reports.
+    assert patience_after_one_report() == 0
+    rig.train(5, step_s=0.1)
+    assert rig.machine.live.patience_s == 0
+    assert 0 < patience_after_one_report() < 0.02
+    rig.train(5, step_s=60)
+    assert patience_after_one_report() < 0.05
+    rig.idle(1000)
+    assert rig.incidents and rig.machine.live.patience_s == 0
