@@ -19,6 +19,8 @@ from ftsup.supervisor.shell.daemon import Supervisor
 from ftsup.supervisor.startup import read_history
 
 _REFRESH_S = 0.1
+# Where there is no script to echo, only progress is shown, and waking less saves CPU.
+_PROGRESS_S = 0.3
 _LAST_LINES_S = 5.0
 
 
@@ -31,7 +33,7 @@ def run_here(wishes: Wishes, as_json: bool) -> int:
     ended = threading.Event()
 
     def show() -> None:
-        while not ended.wait(_REFRESH_S):
+        while not ended.wait(_PROGRESS_S if follower.echo is None else _REFRESH_S):
             follower.catch_up()
         follower.catch_up()
         follower.close()
