@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,9 @@ from ftsup.protocol.snapshot import SnapshotMemory
 from ftsup.trainer.state import dcp_writer
 from ftsup.trainer.state.layout import Chunk
 from ftsup.trainer.state.saved import SlotContent, map_snapshot, snapshot_state
+
+# One thread hashes and writes about 2 GB/s, which is less than a fast disk takes.
+_MOST_THREADS = 4
 
 
 def write_checkpoint(role: WriterRole) -> int:
@@ -50,11 +54,15 @@ def _write_snapshot(folder: Path, role: WriterRole, handle: MemoryHandle) -> Wri
             yield chunk, content.tensor(chunk)
 
     folder.mkdir(parents=True, exist_ok=True)
-    parts = [
-        dcp_writer.write_part(folder, rank, content.state, tensors(rank, content))
-        for rank, content in enumerate(contents)
-    ]
-    digest = snapshot_state(contents).digest()
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+        writing = [
+            threads.submit(
+                dcp_writer.write_part, folder, rank, content.state, tensors(rank, content)
+            )
+            for rank, content in enumerate(contents)
+        ]
+        digest = threads.submit(snapshot_state(contents).digest).result()
+        parts = [part.result() for part in writing]
     # A rank clears a header before it touches the slot, so equal headers mean untouched data.
     if memory.find(role.step) != snapshot:
         raise OSError(f"the snapshot of step {role.step} changed while it was being written")

@@ -5,6 +5,8 @@ name only DCP's own record types, and those values are never opened.
 """
 
 import io
+import math
+import os
 import pickle
 from functools import partial
 from pathlib import Path
@@ -17,10 +19,14 @@ from torch.distributed.checkpoint import metadata as dcp
 
 from ftsup.protocol.manifest import DamagedCheckpoint, NewerCheckpoint, is_plain_name
 from ftsup.trainer.state.codec import StatePath, dotted
+from ftsup.trainer.state.frames import bytes_of, frame_of
 from ftsup.trainer.state.layout import RESERVED, STATE_FORMAT, RankState
 from ftsup.trainer.state.saved import SavedState, StoredChunk, StoredTensor
 
 METADATA_NAME = ".metadata"
+
+Kind = tuple[torch.dtype, tuple[int, ...]]
+"""A tensor's type and shape."""
 
 _RECORDS = (
     "Metadata",
@@ -51,8 +57,11 @@ def rank_state_path(rank: int) -> StatePath:
     return RESERVED, "state", str(rank)
 
 
-def load_blob(path: Path, position: int, length: int) -> torch.Tensor:
+def load_blob(path: Path, position: int, length: int, expected: Kind | None = None) -> torch.Tensor:
     with path.open("rb") as file:
+        file.seek(position)
+        if expected is not None and (framed := _read_framed(file, length, *expected)) is not None:
+            return framed
         file.seek(position)
         blob = io.BytesIO(file.read(length))
     try:
@@ -63,6 +72,21 @@ def load_blob(path: Path, position: int, length: int) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise DamagedCheckpoint(f"{path.name} holds no tensor at byte {position}")
     return tensor
+
+
+def _read_framed(
+    file: io.BufferedReader, length: int, dtype: torch.dtype, shape: tuple[int, ...]
+) -> torch.Tensor | None:
+    """Straight into a tensor, if the blob is to the byte what ftsup would write for one."""
+    size = math.prod(shape) * dtype.itemsize
+    if not 0 < size < length <= os.fstat(file.fileno()).st_size:
+        return None
+    frame = frame_of(dtype, shape)
+    if frame is None or file.read(len(frame.head)) != frame.head:
+        return None
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    whole = file.readinto(bytes_of(tensor)) == size and file.read(len(frame.tail)) == frame.tail
+    return tensor if whole else None
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -82,7 +106,8 @@ def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
             tensors[key] = StoredTensor(tuple(entry.size), entry.properties.dtype)
             for box in entry.chunks:
                 place = metadata.storage_data[dcp.MetadataIndex(key, box.offsets)]
-                load = partial(load_blob, files[place.relative_path], place.offset, place.length)
+                path, kind = files[place.relative_path], (entry.properties.dtype, tuple(box.sizes))
+                load = partial(load_blob, path, place.offset, place.length, kind)
                 tensors[key].chunks.append(StoredChunk(tuple(box.offsets), tuple(box.sizes), load))
     return tensors
 

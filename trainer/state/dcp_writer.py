@@ -9,17 +9,17 @@ import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 import msgspec
 import torch
-import xxhash
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from ftsup.protocol.manifest import FileRecord, WriterReport
 from ftsup.trainer.state.codec import StatePath, decode, dotted, dtype_named
 from ftsup.trainer.state.dcp_reader import METADATA_NAME, load_blob, rank_state_path
+from ftsup.trainer.state.hashed_file import HashedFile
 from ftsup.trainer.state.layout import RESERVED, Chunk, RankState, stored_key
 from ftsup.trainer.state.saved import SavedState
 
@@ -37,34 +37,6 @@ class Part(msgspec.Struct):
     """Path, position and length."""
 
 
-class _HashedFile:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._hash, self.size = file, xxhash.xxh3_128(), 0
-
-    def write(self, data: Any) -> int:
-        self._hash.update(data)
-        written = self._file.write(data)
-        self.size += written
-        return written
-
-    def flush(self) -> None:
-        """Blobs are small and many; the file is flushed when it is closed."""
-
-    def save(self, value: Any) -> tuple[int, int]:
-        position = self.size
-        try:
-            torch.save(value, cast(IO[bytes], self))
-        except RuntimeError as error:
-            # torch hides a full disk behind an error of its own.
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
-        return position, self.size - position
-
-    def record(self) -> FileRecord:
-        return FileRecord(self.size, self._hash.hexdigest())
-
-
 def data_name(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
@@ -78,25 +50,17 @@ def write_part(
 ) -> Part:
     chunks = []
     with (folder / data_name(rank)).open("wb") as raw:
-        file = _HashedFile(raw)
+        file = HashedFile(raw)
         for chunk, tensor in tensors:
-            position, length = file.save(_compact(tensor))
+            position, length = file.save_tensor(tensor)
             chunks.append(msgspec.structs.replace(chunk, position=position, length=length))
         packed = torch.frombuffer(bytearray(msgspec.msgpack.encode(state)), dtype=torch.uint8)
         size = (len(packed),)
         key = dotted(rank_state_path(rank))
-        chunks.append(Chunk(key, "uint8", size, (0,), size, *file.save(packed)))
+        chunks.append(Chunk(key, "uint8", size, (0,), size, *file.save_tensor(packed)))
         # ftsup never reads these. They let plain DCP load an optimizer's or a scheduler's values.
         plain = [(path, *file.save(value)) for path, value in _plain_values(state) if rank == 0]
     return Part(file.record(), state, chunks, plain)
-
-
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """`torch.save` writes a tensor's whole storage, so a view must first be copied."""
-    tensor = tensor.detach().cpu()
-    if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _plain_values(state: RankState) -> Iterator[tuple[StatePath, Any]]:
@@ -133,13 +97,14 @@ def written_state(folder: Path, parts: list[Part]) -> SavedState:
     for rank, part in enumerate(parts):
         for chunk in part.chunks:
             path = folder / data_name(rank)
-            saved.add_chunk(chunk, partial(load_blob, path, chunk.position, chunk.length))
+            expected = dtype_named(chunk.dtype), chunk.sizes
+            saved.add_chunk(chunk, partial(load_blob, path, chunk.position, chunk.length, expected))
     return saved
 
 
 def finish(folder: Path, parts: list[Part], state_digest: str) -> WriterReport:
     with (folder / METADATA_NAME).open("wb") as raw:
-        file = _HashedFile(raw)
+        file = HashedFile(raw)
         file.write(pickle.dumps(_metadata(parts)))
     files = {data_name(rank): part.record for rank, part in enumerate(parts)}
     return WriterReport(len(parts), state_digest, files | {METADATA_NAME: file.record()})

@@ -13,6 +13,7 @@ import xxhash
 from ftsup.protocol.errors import DoNotRetry
 from ftsup.protocol.snapshot import Snapshot, SnapshotMemory, slot_offset
 from ftsup.trainer.state.codec import dtype_name, dtype_named
+from ftsup.trainer.state.frames import bytes_of
 from ftsup.trainer.state.layout import STATE_FORMAT, Chunk, Layout, RankState, Values, view_of
 
 
@@ -92,7 +93,7 @@ class SavedState:
             digest.update(f"{key} {dtype_name(stored.dtype)} {stored.shape}\n".encode())
             for piece in stored.in_order():
                 if piece.numel():
-                    digest.update(piece.contiguous().view(-1).view(torch.uint8).numpy().data)
+                    digest.update(bytes_of(piece))
         return digest.hexdigest()
 
 
@@ -105,7 +106,6 @@ class SlotContent:
     mapping: mmap.mmap
 
     def tensor(self, chunk: Chunk) -> torch.Tensor:
-        """It has a storage of its own size, as `torch.save` needs."""
         dtype = dtype_named(chunk.dtype)
         if not chunk.length:
             return view_of(torch.empty(0), chunk, dtype)
