@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from ftsup.protocol.manifest import (
     MANIFEST_NAME,
     WRITER_REPORT_NAME,
     DamagedCheckpoint,
+    FileRecord,
     Manifest,
     WriterReport,
     checkpoint_name,
@@ -49,9 +51,7 @@ class Store:
     def commit(self, folder: Path, step: int, skipped_steps: tuple[int, ...]) -> Manifest:
         """Publish what the writer left in `folder`. Until the rename, nothing counts."""
         report = msgspec.json.decode((folder / WRITER_REPORT_NAME).read_bytes(), type=WriterReport)
-        for name in report.files:
-            sync(folder / name)
-        check_files(folder, report.files)
+        _sync_and_check(folder, report.files)
         for name in set(os.listdir(folder)) - report.files.keys():
             remove(folder / name)
         manifest = Manifest(
@@ -144,6 +144,28 @@ class Store:
         checkpoint.path.rename(checkpoint.path.with_name(name))
         sync(self.run.checkpoints)
         self.removed(checkpoint.step, reason)
+
+
+def _sync_and_check(folder: Path, files: dict[str, FileRecord]) -> None:
+    """Both at once, since the one waits for the disk and the other for a core."""
+    errors: list[BaseException] = []
+
+    def sync_all() -> None:
+        try:
+            for name in files:
+                sync(folder / name)
+        except BaseException as error:
+            errors.append(error)
+
+    # A daemon, so that a disk that hangs cannot keep the supervisor from exiting.
+    syncing = threading.Thread(target=sync_all, daemon=True)
+    syncing.start()
+    try:
+        check_files(folder, files)
+    finally:
+        syncing.join()
+    if errors:
+        raise errors[0]
 
 
 def remove(path: Path) -> None:
