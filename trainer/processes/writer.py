@@ -1,5 +1,6 @@
 """The checkpoint writer: one short-lived process for each checkpoint. It commits nothing."""
 
+import gc
 import os
 import signal
 import sys
@@ -18,13 +19,15 @@ from ftsup.trainer.state.layout import Chunk
 from ftsup.trainer.state.saved import SlotContent, map_snapshot, snapshot_state
 
 # One thread hashes and writes about 2 GB/s, which is less than a fast disk takes.
-_MOST_THREADS = 4
+_THREADS = 4
 
 
 def write_checkpoint(role: WriterRole) -> int:
     """Returns the exit code. The last line of output says what went wrong."""
     folder = Path(role.folder)
     torch.set_num_threads(1)
+    # It makes many small objects, keeps them all, and ends soon.
+    gc.disable()
     # The manifest's checksums cover the same bytes, many times faster.
     torch.serialization.set_crc32_options(False)
     try:
@@ -54,14 +57,14 @@ def _write_snapshot(folder: Path, role: WriterRole, handle: MemoryHandle) -> Wri
             yield chunk, content.tensor(chunk)
 
     folder.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+    with ThreadPoolExecutor(_THREADS) as threads:
         writing = [
             threads.submit(
                 dcp_writer.write_part, folder, rank, content.state, tensors(rank, content)
             )
             for rank, content in enumerate(contents)
         ]
-        digest = threads.submit(snapshot_state(contents).digest).result()
+        digest = snapshot_state(contents).digest()
         parts = [part.result() for part in writing]
     # A rank clears a header before it touches the slot, so equal headers mean untouched data.
     if memory.find(role.step) != snapshot:
