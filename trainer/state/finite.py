@@ -21,7 +21,12 @@ def must_be_finite(piece: Piece, tensor: torch.Tensor) -> bool:
 
 def largest_magnitude(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Finite exactly if all the tensors are. It stays on their device, with no synchronisation."""
-    return torch.stack([norm.double() for norm in torch._foreach_norm(tensors, torch.inf)]).max()
+    # Tensors of one type take a few kernels in all; mixed ones would take some for each.
+    by_type: dict[torch.dtype, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        by_type.setdefault(tensor.dtype, []).append(tensor)
+    norms = [torch.stack(torch._foreach_norm(alike, torch.inf)) for alike in by_type.values()]
+    return torch.cat([each.double() for each in norms]).max()
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -118,13 +118,19 @@ class SlotContent:
         return RankState(STATE_FORMAT, self.layout.refs, self.values)
 
 
-def map_snapshot(memory: SnapshotMemory, snapshot: Snapshot) -> list[SlotContent]:
+def map_snapshot(
+    memory: SnapshotMemory, snapshot: Snapshot, mapped: dict[int, mmap.mmap] | None = None
+) -> list[SlotContent]:
+    """`mapped` has mappings by offset that are better than new ones: present, or even pinned."""
     contents = []
     for rank, (slot, header) in enumerate(snapshot.slots):
-        mapping = mmap.mmap(memory.fd, header.total_bytes, offset=slot_offset(rank, slot))
+        offset = slot_offset(rank, slot)
+        mapping = (mapped or {}).get(offset)
+        if mapping is None or len(mapping) < header.total_bytes:
+            mapping = mmap.mmap(memory.fd, header.total_bytes, offset=offset)
         values_at = header.tensor_bytes + header.layout_bytes
         layout = msgspec.msgpack.decode(mapping[header.tensor_bytes : values_at], type=Layout)
-        values = msgspec.msgpack.decode(mapping[values_at:], type=Values)
+        values = msgspec.msgpack.decode(mapping[values_at : header.total_bytes], type=Values)
         contents.append(SlotContent(layout, values, mapping))
     return contents
 

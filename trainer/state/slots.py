@@ -12,8 +12,12 @@ from ftsup.trainer.state.codec import dtype_named
 from ftsup.trainer.state.layout import Plan, view_of
 from ftsup.trainer.state.sweep import Sweep
 
-# Room for the layout and the values, so that a slot seldom has to grow.
 _SLACK_BYTES = 256 << 10
+
+
+def _with_slack(tensor_bytes: int) -> int:
+    """Room for the layout and the values, which grow with the model, so that a slot seldom must."""
+    return tensor_bytes + tensor_bytes // 1024 + _SLACK_BYTES
 
 
 class Slot:
@@ -25,11 +29,12 @@ class Slot:
         if hasattr(os, "posix_fallocate"):
             # Otherwise a full /dev/shm would show as SIGBUS in the middle of a copy.
             os.posix_fallocate(fd, offset, size)
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        self.mapping = mmap.mmap(fd, size, flags, offset=offset)
+        self.mapping = mmap.mmap(fd, size, offset=offset)
         if hasattr(mmap, "MADV_DONTFORK"):
             self.mapping.madvise(mmap.MADV_DONTFORK)
         self.raw = torch.frombuffer(self.mapping, dtype=torch.uint8)
+        # MAP_POPULATE would hold a lock all the while, for which training's allocations wait.
+        self.raw.numpy()[:: mmap.PAGESIZE].max()
         self._device, self.pinned = device, False
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -38,6 +43,7 @@ class Slot:
                 int(torch.cuda.cudart().cudaHostRegister(self.raw.data_ptr(), size, 1)) == 0
             )
         self.plan: Plan | None = None
+        self._viewed: Plan | None = None
         self.views: list[torch.Tensor] = []
         self.sweep = Sweep(self.raw, [], [])
         self.layout_bytes = 0
@@ -50,21 +56,27 @@ class Slot:
         if self.pinned:
             torch.cuda.cudart().cudaHostUnregister(self.raw.data_ptr())
 
+    def make_views(self, plan: Plan) -> None:
+        """Writes nothing, so a standby may do it while the live ranks use the slot."""
+        if self._viewed is not plan:
+            self._viewed, chunks = plan, plan.layout.chunks
+            self.views = [view_of(self.raw, chunk, dtype_named(chunk.dtype)) for chunk in chunks]
+            if self._device.type == "cpu":
+                self.sweep = Sweep(self.raw, plan.pieces, self.views)
+
     def arrange(self, plan: Plan, layout: bytes) -> None:
         """Lay the slot out for `plan`. Its header must be clear."""
         if self.plan is plan:
             return
         self.plan, self.layout_bytes = plan, len(layout)
         self.mapping[plan.total_bytes : plan.total_bytes + len(layout)] = layout
+        self.make_views(plan)
         chunks = plan.layout.chunks
-        self.views = [view_of(self.raw, chunk, dtype_named(chunk.dtype)) for chunk in chunks]
         ends = [chunk.position for chunk in chunks[1:]] + [plan.total_bytes]
         for chunk, end in zip(chunks, ends, strict=False):
             # Gaps lie within the regions that are checked, so old bytes must not stay there.
             start = chunk.position + chunk.length
             self.mapping[start:end] = bytes(end - start)
-        if self._device.type == "cpu":
-            self.sweep = Sweep(self.raw, plan.pieces, self.views)
 
 
 class Slots:
@@ -78,11 +90,28 @@ class Slots:
     def prepare(self, tensor_bytes: int, good_step: int | None) -> None:
         """Start mapping, in the order of use: the first touch costs many times a copy."""
         for index in self._by_preference(good_step):
-            self._reserve(index, tensor_bytes + _SLACK_BYTES)
+            self._reserve(index, _with_slack(tensor_bytes))
 
-    def wait(self) -> None:
-        for future in self._slots.values():
-            future.exception()
+    def prepare_as_before(self) -> None:
+        """Start mapping what earlier ranks filled. The newest comes first: it will be restored."""
+        headers = [(self._memory.header(self._rank, index), index) for index in range(SLOTS)]
+        filled = [(header.step, header.tensor_bytes, index) for header, index in headers if header]
+        for _, tensor_bytes, index in sorted(filled, reverse=True):
+            self._reserve(index, _with_slack(tensor_bytes))
+
+    def wait(self, plan: Plan | None = None) -> None:
+        """Until all are mapped, and ready for `plan` if it fits."""
+        for index, future in self._slots.items():
+            if future.exception() is None and plan is not None and self.is_ready(index, plan):
+                future.result().make_views(plan)
+
+    def mapped(self) -> dict[int, mmap.mmap]:
+        """Those that are ready by now, by their place in snapshot memory."""
+        return {
+            slot_offset(self._rank, index): future.result().mapping
+            for index, future in self._slots.items()
+            if future.done() and future.exception() is None
+        }
 
     def choose(self, good_step: int | None) -> int:
         return self._by_preference(good_step)[0]
