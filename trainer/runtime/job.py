@@ -206,6 +206,9 @@ class Job:
             raise DoNotRetry("a warm-up needs job.track(), so that its effects can be undone")
         if self._drill is not None:
             self._drill.has_warmup = warmup is not None
+        if agent is not None:
+            # Before the warm-up, during which snapshot memory can then be mapped and pinned.
+            self._loop = SupervisedLoop(agent, state)
         saved: SavedState | None = None
         warmup_s = 0.0
         if warmup is not None:
@@ -213,8 +216,7 @@ class Job:
             began = time.monotonic()
             warmup()
             warmup_s = time.monotonic() - began
-        if agent is not None:
-            self._loop = SupervisedLoop(agent, state)
+        if agent is not None and self._loop is not None:
             self._loop.usual_step_s = warmup_s / 4
             self._order = self._park(agent, self._loop, tracked)
             if self._order.source != "start":
@@ -231,7 +233,9 @@ class Job:
         self._loop.finishing = self._stopped
         self.last_rollback = self._order.last_rollback
         if self._order.protection == "memory":
-            self._loop.keeper.prepare(self._description.snapshot_bytes)
+            # A new run touches its memory for the first time, which its first saves must not pay.
+            is_new = self._order.source == "start"
+            self._loop.keeper.prepare(self._description.snapshot_bytes, wait=is_new)
         return self._order.step
 
     def _park(self, agent: agents.Agent, loop: SupervisedLoop, tracked: bool) -> msg.Restore:

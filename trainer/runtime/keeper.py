@@ -43,11 +43,13 @@ class Keeper:
         """The newest snapshot that every rank is known to have finished."""
         self._costs_s: deque[float] = deque(maxlen=9)
         self._was_routine = False
+        if self._role.snapshots_on:
+            self._slots.prepare_as_before()
 
     def prepare(self, tensor_bytes: int, wait: bool = False) -> None:
         self._slots.prepare(tensor_bytes, self.good_step)
         if wait:
-            self._slots.wait()
+            self._slots.wait(self._state.capture().plan)
 
     def open(self, order: msg.Restore) -> SavedState:
         if order.checkpoint is not None:
@@ -56,7 +58,7 @@ class Keeper:
         if snapshot is None:
             raise RuntimeError(f"the snapshot of step {order.step} is no longer in memory")
         self.good_step = order.step
-        return snapshot_state(map_snapshot(self._memory, snapshot))
+        return snapshot_state(map_snapshot(self._memory, snapshot, self._slots.mapped()))
 
     def note_cost(self, seconds: float) -> None:
         """Of the latest snapshot. Setting a slot up happens once, and must not thin them out."""
