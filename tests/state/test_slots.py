@@ -2,13 +2,18 @@
 
 import os
 
+import msgspec
 import pytest
 import torch
 from torch import nn
 
+from ftsup.protocol.snapshot import Header
 from ftsup.supervisor.host.memory import OwnedMemory
 from ftsup.trainer.state import sweep
 from ftsup.trainer.state.copier import HostCopier
+from ftsup.trainer.state.finite import largest_magnitude
+from ftsup.trainer.state.layout import Values
+from ftsup.trainer.state.saved import map_snapshot, snapshot_state
 from ftsup.trainer.state.slots import Slots
 from tests.state.saving import tracking
 
@@ -76,3 +81,35 @@ def test_what_an_earlier_layout_left_in_the_gaps_is_no_fault(memory, model):
     earlier.register_buffer("poison", torch.full((8000,), torch.nan))
     assert snapshot(slots, tracking(model=earlier))[0]
     assert snapshot(slots, tracking(model=model))[0]
+
+
+def test_a_successor_maps_without_writing_and_restores_from_its_own_mapping(memory, model):
+    state = tracking(model=model)
+    _, slot, capture = snapshot(Slots(memory, 0, CPU), state)
+    values = msgspec.msgpack.encode(Values(capture.objects))
+    header = Header(0, 7, 1, capture.plan.total_bytes, slot.layout_bytes, len(values))
+    slot.mapping[header.total_bytes - len(values) : header.total_bytes] = values
+    memory.set_header(0, 0, header)
+    before, expected = bytes(slot.mapping), model["tall"].clone()
+
+    successor = Slots(memory, 0, CPU)
+    successor.prepare_as_before()
+    successor.wait(tracking(model=nn.Linear(3, 3)).capture().plan)
+    assert bytes(slot.mapping) == before
+    (own,) = successor.mapped().values()
+    contents = map_snapshot(memory, memory.find(7), successor.mapped())
+    assert contents[0].mapping is own
+    model["tall"].data.zero_()
+    state.restore(snapshot_state(contents))
+    assert torch.equal(model["tall"], expected)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
+def test_the_largest_magnitude_misses_no_type(bad):
+    kinds = [torch.float32, torch.bfloat16, torch.float32, torch.complex64, torch.float64]
+    tensors = [torch.full((3,), -1.0 - at, dtype=kind) for at, kind in enumerate(kinds)]
+    assert largest_magnitude(tensors) == 5
+    for tensor in tensors:
+        good, tensor[1] = tensor[1].clone(), bad
+        assert not largest_magnitude(tensors).isfinite()
+        tensor[1] = good

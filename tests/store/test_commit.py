@@ -93,6 +93,18 @@ def test_what_does_not_read_back_is_never_committed(tmp_path):
     assert catalog.scan(store.run) == []
 
 
+def test_what_cannot_be_synced_is_never_committed(tmp_path, monkeypatch):
+    def fsync(fd):
+        if os.readlink(f"/proc/self/fd/{fd}").endswith(".distcp"):
+            raise OSError(errno.EIO, "Input/output error")
+
+    store = make_store(tmp_path)
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="Input/output"):
+        store.commit(write(store, 1), 1, ())
+    assert catalog.scan(store.run) == []
+
+
 def test_failing_to_prune_is_only_a_warning(tmp_path, monkeypatch):
     warnings = []
     store = make_store(tmp_path, warnings)
