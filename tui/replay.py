@@ -33,23 +33,36 @@ class _Keyframe:
     rows_added: "list[array[Any]]"
 
 
+@dataclass
+class _Sheet:
+    """A state whose arrays are used again, since filling fresh memory is most of a seek's time."""
+
+    run: RunState
+    index: int
+    """The keyframe from which it went on."""
+
+
 class Recording:
     """A log, indexed block by block, so that any moment is at most one block's fold away."""
 
     def __init__(self, log: Path, block_bytes: int = BLOCK_BYTES) -> None:
         self.reader = LogReader(log)
         self.whole = RunState(keep_metrics=False)
-        """The fold of all that has been loaded."""
+        """The fold of all that has been loaded. Once that is complete, it has no steps' rows."""
         self.complete = False
         self._block_bytes = block_bytes
         self._keyframes = [_Keyframe(0, -math.inf, RunState(keep_metrics=False), 0, [])]
+        self._sheets = [_Sheet(RunState(keep_metrics=False), 0)]
 
     def load(self) -> bool:
-        block = None if self.complete else self.reader.read_block(self._block_bytes)
-        if block is None:
-            self.complete = True
+        if self.complete:
             return False
-        whole = self.whole
+        whole, block = self.whole, self.reader.read_block(self._block_bytes)
+        if block is None:
+            whole.rows_intact = len(whole.step_ends)
+            self._sheets.append(_Sheet(whole, len(self._keyframes) - 1))
+            self.whole, self.complete = whole.copy_without_steps(), True
+            return False
         whole.rows_intact = len(whole.step_ends)
         whole.apply_all(block)
         if whole.started is not None:
@@ -65,17 +78,28 @@ class Recording:
     def offset_of(self, index: int) -> int:
         return self._keyframes[index].offset
 
-    def restore(self, index: int, spent: RunState) -> RunState:
-        """Writes over the arrays of `spent`, which is many times faster than filling new ones."""
-        run, rows = self._keyframes[index].state.copy_without_steps(), 0
-        run.take_columns(spent)
+    def restore(self, index: int) -> RunState:
+        """Good until the next call. Only rows that its arrays do not hold already are written."""
+        # Of two that serve alike, the longer is worth keeping for a jump forwards.
+        sheet = min(self._sheets, key=lambda s: (-self._rows_right(s, index), len(s.run.step_ends)))
+        right, rows = self._rows_right(sheet, index), 0
+        run = self._keyframes[index].state.copy_without_steps()
+        run.take_columns(sheet.run)
         for keyframe in self._keyframes[1 : index + 1]:
-            for column, added in zip(run.columns(), keyframe.rows_added, strict=True):
-                rows = keyframe.rows_kept + len(added)
-                column[keyframe.rows_kept : rows] = added
+            rows = keyframe.rows_kept + len(keyframe.rows_added[0])
+            if rows > (first := max(keyframe.rows_kept, right)):
+                for column, added in zip(run.columns(), keyframe.rows_added, strict=True):
+                    column[first:rows] = added[first - keyframe.rows_kept :]
         for column in run.columns():
             del column[rows:]
+        run.rows_intact, sheet.run, sheet.index = rows, run, index
         return run
+
+    def _rows_right(self, sheet: _Sheet, index: int) -> int:
+        """How many of its rows no rollback has touched between its keyframe and that one."""
+        first, last = sorted((sheet.index, index))
+        between = self._keyframes[first + 1 : last + 1]
+        return min([sheet.run.rows_intact, *(keyframe.rows_kept for keyframe in between)])
 
     def block_at(self, offset: int) -> tuple[list[ev.Event], int] | None:
         """The loaded events from `offset` on, a block of them, and where the next block starts."""
@@ -140,7 +164,7 @@ class Replay(Source):
         t = min(max(t, self.start), self.end)
         index = recording.keyframe_before(t)
         if t < self.position or recording.offset_of(index) > self._offset:
-            self._run = recording.restore(index, self._run)
+            self._run = recording.restore(index)
             self._offset = recording.offset_of(index)
             self._ahead.clear()
         self.position = t

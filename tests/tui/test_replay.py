@@ -18,7 +18,8 @@ def loaded(log, **options):
 
 
 def picture(run):
-    return report_data(run, alive=True), list(run.timeline.spans()), list(run.history)
+    rows = [column.tobytes() for column in run.columns()]
+    return report_data(run, alive=True), list(run.timeline.spans()), list(run.history), rows
 
 
 @pytest.mark.parametrize("seed", range(12))
