@@ -93,8 +93,6 @@ class NotRunning(FtsupError):
 
 def ask(run: RunDir, request: Request, expect: type[R], timeout_s: float | None = 10.0) -> R:
     """Send one request and wait for its reply. With no timeout, wait while the supervisor lives."""
-    import zmq
-
     holder = run.holder()
     if holder is not None and not holder.is_here():
         raise NotRunning(f"run {run.name} was started on {holder.host}; run this command there")
@@ -102,6 +100,8 @@ def ask(run: RunDir, request: Request, expect: type[R], timeout_s: float | None 
         raise NotRunning(
             f"run {run.name} is not running; resume it with `ftsup start --run-dir {run.path}`"
         )
+    import zmq
+
     deadline = None if timeout_s is None else time.monotonic() + timeout_s
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     with socket:
