@@ -87,6 +87,13 @@ def store(log: Path, entry: Entry) -> None:
         replace_file(cache_path(log), _HEAD.pack(digest, entry.offset, rows, len(state)) + payload)
 
 
+def remove_debris(log: Path) -> None:
+    """What a process that was killed in `store` has left."""
+    with contextlib.suppress(OSError):
+        for path in log.parent.glob(f".{cache_path(log).name}.*.tmp"):
+            path.unlink()
+
+
 def _digest(log: Path, offset: int, rows: int, payload: bytes | memoryview) -> bytes:
     """Ties the payload to the code that folded it, and to both ends of what was folded."""
     import xxhash

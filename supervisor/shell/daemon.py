@@ -32,6 +32,7 @@ from ftsup.supervisor.shell.generations import Generations
 from ftsup.supervisor.shell.hooks import Hooks
 from ftsup.supervisor.shell.injector import Injector
 from ftsup.supervisor.shell.journal import Journal
+from ftsup.supervisor.shell.log_cache import LogCache
 from ftsup.supervisor.shell.loop import Loop
 from ftsup.supervisor.shell.requests import Requests
 from ftsup.supervisor.shell.sockets import Sockets
@@ -77,6 +78,7 @@ class Supervisor:
         self._health = GpuHealth(startup.gpus)
         self._exporters = Exporters(config, run)
         self._source = SourceWatch(config)
+        self._log_cache = LogCache(run, self._children)
         self._beside = self._loop.worker()
 
     def run(self) -> int:
@@ -133,6 +135,7 @@ class Supervisor:
         if chores:
             self._generations.forget_old_memory_kills()
             self._beside(self._look_at_source)
+            self._log_cache.tick()
 
     def _look_at_source(self) -> None:
         if changed := self._source.changes():
@@ -142,6 +145,7 @@ class Supervisor:
         self._children.close(_LAST_SWEEP_S)
         self._generations.logs.close()
         self._journal.close()
+        self._log_cache.close()
         self._exporters.close()
         self._sockets.close()
         with suppress(OSError):

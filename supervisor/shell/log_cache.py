@@ -1,0 +1,70 @@
+"""Keeps the fold cache close behind a growing log, so that the first `ftsup status` is quick.
+
+A short-lived process does it, as any reader would. In the supervisor, a long run's copy would
+double its memory for a moment and keep the GIL from the loop.
+"""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ftsup.protocol import foldcache
+from ftsup.protocol.errors import FtsupError
+from ftsup.protocol.eventlog import fold_log
+from ftsup.protocol.rundir import RunDir
+from ftsup.supervisor.shell.children import Children, python_command
+
+# The pause after a renewal, in units of the time that it took. It bounds the share of a core.
+_PAUSE_PER_RENEWAL = 200
+
+
+class LogCache:
+    def __init__(self, run: RunDir, children: Children) -> None:
+        self._run, self._children = run, children
+        # Reading the run's history has just renewed it.
+        self._cached_bytes = self._log_bytes()
+        self._renewing = False
+        self._not_before = 0.0
+
+    def _log_bytes(self) -> int:
+        try:
+            return self._run.events.stat().st_size
+        except OSError:
+            return 0
+
+    @property
+    def _is_behind(self) -> bool:
+        return self._log_bytes() - self._cached_bytes > foldcache.MIN_BYTES
+
+    def tick(self) -> None:
+        began = time.monotonic()
+        if self._renewing or began < self._not_before or not self._is_behind:
+            return
+
+        def exited(code: int) -> None:
+            self._renewing = False
+            self._not_before = began + _PAUSE_PER_RENEWAL * (time.monotonic() - began)
+
+        self._cached_bytes = self._log_bytes()
+        command = [*python_command(__name__), str(self._run.events)]
+        environment = os.environ | self._children.mark("cache")
+        with suppress(OSError):
+            self._children.spawn(command, environment, self._run.supervisor_log, exited)
+            self._renewing = True
+
+    def close(self) -> None:
+        """Call when the log is complete and the children are gone."""
+        foldcache.remove_debris(self._run.events)
+        if self._renewing or self._is_behind:
+            _renew(self._run.events)
+
+
+def _renew(log: Path) -> None:
+    with suppress(FtsupError):
+        fold_log(log, keep_metrics=False)
+
+
+def main() -> None:
+    _renew(Path(sys.argv[1]))
