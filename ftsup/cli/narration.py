@@ -3,18 +3,18 @@
 import os
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ftsup.cli.protection import protection_lines
-from ftsup.cli.terminal import RankEcho
 from ftsup.protocol import events as ev
-from ftsup.protocol.config import STDERR, RunConfig
 from ftsup.protocol.fold import Incident, RunState
-from ftsup.protocol.output import stream_file
 from ftsup.protocol.rundir import RUNS, RunDir
 from ftsup.protocol.text import count
 from ftsup.protocol.units import format_bytes, format_duration
-from ftsup.supervisor.shell.children import last_output
-from ftsup.supervisor.source import mentions_api
+
+# `ftsup status` shares the lines below, and must not wait for what only a narrator needs.
+if TYPE_CHECKING:
+    from ftsup.cli.terminal import RankEcho
+    from ftsup.protocol.config import RunConfig
 
 _SOURCES = {"memory": "memory", "peer": "a peer", "disk": "disk", "start": "the start"}
 
@@ -58,8 +58,8 @@ class Narrator:
         self,
         run: RunDir,
         state: RunState,
-        config: RunConfig | None = None,
-        echo: RankEcho | None = None,
+        config: "RunConfig | None" = None,
+        echo: "RankEcho | None" = None,
     ) -> None:
         self._run, self.state, self._config, self._echo = run, state, config, echo
         self._protection: list[str] = []
@@ -85,6 +85,8 @@ class Narrator:
                 line = f"{event.job} on {ranks} ({where}), in {shown_path(self._run)}"
                 # Any other job first says what it tracks. A wrong guess is corrected then.
                 config = self._config
+                from ftsup.supervisor.source import mentions_api
+
                 unchanged = config is not None and not (config.builtin or mentions_api(config))
                 return [(line, "bold"), *(self._protected("restart", False) if unchanged else [])]
             case ev.JobDescribed():
@@ -119,6 +121,8 @@ class Narrator:
         return []
 
     def _protected(self, protection: str, has_steps: bool) -> list[tuple[str, str]]:
+        from ftsup.cli.protection import protection_lines
+
         if self._config is None:
             return []
         said, self._protection = (
@@ -129,6 +133,10 @@ class Narrator:
 
     def _detail(self, event: ev.IncidentOpened) -> str:
         """A rank's traceback, or else its last words unless they are on the terminal already."""
+        from ftsup.protocol.config import STDERR
+        from ftsup.protocol.output import stream_file
+        from ftsup.supervisor.shell.children import last_output
+
         if event.detail.startswith("ftsup.") and "\n" not in event.detail.strip():
             return ""
         if event.cause != "exit" or event.rank is None or self.state.generation is None:
