@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import platform
+import signal
 import sys
 import tempfile
 import time
@@ -90,6 +91,8 @@ def show(experiment: ModuleType, result: dict[str, Any], stem: Path) -> None:
 
 def main() -> None:
     options = parse()
+    # As an exception, so that jobs are killed, frozen ones too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     bench = Bench(
         quick=options.quick,
         repeats=options.repeats or (1 if options.quick else 5),

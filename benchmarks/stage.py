@@ -18,11 +18,12 @@ import psutil
 from benchmarks import launchers
 from benchmarks.bench import Bench, Variant
 from benchmarks.freezer import Freezer
-from benchmarks.trace import Trace, read_marks
+from benchmarks.trace import Trace, Usage, read_marks
 from benchmarks.workloads.marks import SOCKET_NAME, SPEC_NAME, Job
 
 _POLL_S = 0.1
-_TURN_S = {"cpu": 1.0, "cuda": 10.0}
+_TURN_S = 1.0
+_USAGE_EVERY_S = 0.5
 _PATIENCE_S = 1800.0
 
 
@@ -42,6 +43,9 @@ def perform_in_turns(bench: Bench, jobs: Mapping[Variant, Job]) -> dict[Variant,
     A shared machine's speed drifts by more, within a minute, than the differences to be measured.
     A job with fewer steps gets fewer turns, so that all of them end at about the same time.
     """
+    if bench.device == "cuda":
+        # A frozen job would keep its share of each GPU's memory.
+        return {variant: perform(bench, job) for variant, job in jobs.items()}
     with ExitStack() as stack:
         stages: dict[Variant, Stage] = {}
         for variant, job in jobs.items():
@@ -51,7 +55,7 @@ def perform_in_turns(bench: Bench, jobs: Mapping[Variant, Job]) -> dict[Variant,
         while running:
             stage = min(running, key=Stage.share_used)
             stage.thaw()
-            if stage.run(_TURN_S[bench.device]):
+            if stage.run(_TURN_S):
                 running.remove(stage)
             elif len(running) > 1:
                 stage.freeze()
@@ -79,6 +83,7 @@ class Stage:
         self._training: dict[socket.socket, psutil.Process] = {}
         self._deaths: dict[int, float] = {}
         self._crashes: list[float] = []
+        self._usage: list[Usage] = []
         self._turns = itertools.count()
         self._joined_at = 0.0
         self._next_crash: float | None = None
@@ -97,8 +102,8 @@ class Stage:
                 self._hear(key.fileobj)
             self._watch()
             self._crash_on_time()
-            if self._silent_s() > _PATIENCE_S:
-                raise self._failure("made no progress")
+            if not self._usage or self._now() - self._usage[-1].t > _USAGE_EVERY_S:
+                self._look_at_launcher()
         self._ended = time.time()
         if self._launcher.returncode != 0:
             raise self._failure(f"exited with {self._launcher.returncode}")
@@ -108,7 +113,8 @@ class Stage:
         awake = self._freezer.awake
         marks = read_marks(self._folder, self._job.ranks, awake)
         deaths = {pid: awake(t) for pid, t in self._deaths.items()}
-        return Trace(self._job, self._began, awake(self._ended), marks, deaths, self._crashes)
+        span = self._began, awake(self._ended)
+        return Trace(self._job, *span, marks, deaths, self._crashes, self._usage)
 
     def freeze(self) -> None:
         self._freezer.freeze(self._launcher.pid)
@@ -160,6 +166,14 @@ class Stage:
             self._joined_at = time.time()
             with suppress(psutil.NoSuchProcess):
                 self._training[line] = psutil.Process(int(said[1]))
+
+    def _look_at_launcher(self) -> None:
+        with suppress(psutil.Error):
+            launcher = psutil.Process(self._launcher.pid)
+            cpu_s = sum(launcher.cpu_times()[:2])
+            self._usage.append(Usage(self._now(), cpu_s, launcher.memory_info().rss))
+        if self._silent_s() > _PATIENCE_S:
+            raise self._failure("made no progress")
 
     def _silent_s(self) -> float:
         written = [path.stat().st_mtime for path in self._folder.glob("*.marks")]

@@ -20,6 +20,14 @@ class Mark(NamedTuple):
     pid: int
 
 
+class Usage(NamedTuple):
+    """Of the launcher's own process."""
+
+    t: float
+    cpu_s: float
+    memory_bytes: int
+
+
 def read_marks(folder: Path, ranks: int, clock: Callable[[float], float]) -> list[list[Mark]]:
     def parse(line: str) -> Mark:
         name, step, t, pid = line.split()
@@ -40,6 +48,7 @@ class Trace:
     """By pid, as seen from outside."""
     crashes: list[float]
     """When the stage itself killed a rank."""
+    usage: list[Usage]
 
     @property
     def wall_s(self) -> float:
@@ -76,6 +85,11 @@ class Trace:
     def steps_redone(self) -> int:
         done = [mark.step for mark in self._named(0, "done")]
         return len(done) - len(set(done))
+
+    def launcher_load(self, start: float, end: float) -> dict[str, float]:
+        first, *_, last = (each for each in self.usage if start <= each.t <= end)
+        share = (last.cpu_s - first.cpu_s) / (last.t - first.t)
+        return {"core_share": share, "memory_bytes": max(each.memory_bytes for each in self.usage)}
 
     def require_restarts(self, expected: int) -> None:
         """A fault that never fired, or a false alarm, would bend every figure."""
@@ -123,8 +137,7 @@ class Trace:
         return tuple(self._summary(t - fault.t, redone=0) for t in (max(done), rejoined))
 
     def _summary(self, seconds: float, redone: int) -> dict[str, float]:
-        steps = seconds / self.step_s
-        return {"recover_s": seconds, "step_s": self.step_s, "steps": steps, "redone": redone}
+        return {"recover_s": seconds, "step_s": self.step_s, "redone": redone}
 
     def _fault(self, kind: str, step: int) -> Mark:
         (fault,) = (mark for mark in self._named(self.job.victim, kind) if mark.step == step)

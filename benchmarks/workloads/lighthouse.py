@@ -13,8 +13,9 @@ from benchmarks.workloads.marks import SPEC_NAME
 
 def main() -> None:
     ranks = json.loads(Path(sys.argv[1], SPEC_NAME).read_text())["ranks"]
+    # With a short join timeout, a quorum leaves a slow replica behind in most steps.
     lighthouse = LighthouseServer(
-        "127.0.0.1:0", ranks - 1, join_timeout_ms=100, quorum_tick_ms=10, heartbeat_timeout_ms=1000
+        "127.0.0.1:0", ranks - 1, join_timeout_ms=5000, quorum_tick_ms=10, heartbeat_timeout_ms=500
     )
     address = f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}"
     replicas: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}

@@ -1,0 +1,65 @@
+"""The benchmarks' arithmetic, and that they still run."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.freezer import Freezer
+from benchmarks.trace import Mark, Trace
+from benchmarks.workloads.marks import Job
+from tests.harness import wait_until
+
+
+def crashed_in_step_3():
+    """Rank 1 of 2 dies at 3.5 s. New ranks redo step 2, and the slower is done with 3 at 9.25 s."""
+
+    def marks(old, new, late_s):
+        before = [Mark("training", 0, 0, old), *(Mark("done", n, n + 1, old) for n in range(3))]
+        after = [Mark("built", -1, 6 + late_s, new), Mark("training", 2, 7, new)]
+        return before + after + [Mark("done", n, n + 6 + late_s, new) for n in (2, 3)]
+
+    ranks = [marks(10, 20, 0.25), [*marks(11, 21, 0), Mark("crash", 3, 3.5, 11)]]
+    return Trace(Job("torchrun", "ddp", 4, ranks=2), -2, 10, ranks, {10: 4, 11: 3.5}, [], [])
+
+
+def test_a_recovery_is_split_into_phases_that_add_up():
+    trace = crashed_in_step_3()
+    phases = {"detect_s": 0.5, "restart_s": 2.25, "restore_s": 0.75, "redo_s": 2.25}
+    assert trace.recovery("crash", 3) == phases | {"recover_s": 5.75, "step_s": 1, "redone": 1}
+    assert (trace.wall_s, trace.training_s, trace.steps_redone) == (12, 9.25, 1)
+
+
+def test_a_fault_that_never_fired_spoils_a_run():
+    with pytest.raises(RuntimeError, match="restarted 1 times, not 2"):
+        crashed_in_step_3().require_restarts(2)
+
+
+def test_a_frozen_tree_stands_still_and_so_does_its_clock():
+    with subprocess.Popen(["sh", "-c", "cat; true"], stdin=subprocess.PIPE) as shell:
+        root, freezer = psutil.Process(shell.pid), Freezer()
+        tree = [root, *wait_until(root.children)]
+        freezer.freeze(shell.pid)
+        frozen_at = freezer.awake(time.time())
+        try:
+            wait_until(lambda: {each.status() for each in tree} == {psutil.STATUS_STOPPED})
+            assert freezer.awake(time.time() + 60) == pytest.approx(frozen_at, abs=1e-5)
+        finally:
+            freezer.thaw()
+        assert freezer.awake(time.time() + 60) >= frozen_at + 59.99
+    assert shell.returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_quick_mode_measures_and_plots(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "recovery", "--quick", "--strategy=ddp"]
+    subprocess.run([*command, f"--out={tmp_path}"], check=True, cwd=Path(__file__).parent.parent)
+    rows = json.loads((tmp_path / "recovery.json").read_text())["result"]["rows"]
+    assert {row["redone"]["median"] for row in rows if row["launcher"] == "torchrun"} == {10}
+    assert (tmp_path / "recovery.png").read_bytes().startswith(b"\x89PNG")
+    assert "| T1 |" in (tmp_path / "targets.md").read_text()
