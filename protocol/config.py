@@ -116,9 +116,11 @@ class RunConfig(Table, frozen=True, kw_only=True):
     """Devices beyond the ranks' own that may replace a lost one. None: any idle, visible GPU."""
 
     standby: Literal["auto", "hot", "warm", "off"] = "auto"
+    preload: tuple[str, ...] = ()
+    """Installed modules that a script's standby has imported already, as it has torch."""
     snapshots: Literal["auto", "off"] = "auto"
     snapshot_every: Positive | None = None
-    """Steps between snapshots. None: every step, thinned out to cost at most 2%."""
+    """Steps between snapshots. None: every step, thinned out to cost about 2%."""
     ckpt_every: str | Positive = "auto"
     keep: Positive = 3
     mtbf: str = "24h"
@@ -260,6 +262,11 @@ def build_config(settings: dict[str, Any]) -> RunConfig:
     config.torchrun.is_kept(0, STDOUT)
     if config.ckpt_every_steps == 0:
         raise UsageError("--ckpt-every needs at least 1 step")
+    for name in config.preload:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise UsageError(
+                f'preload takes names of modules, such as "transformers"; got {name!r}'
+            )
     if config.module and config.no_python:
         raise UsageError("-m and --no-python exclude each other; drop one")
     return config

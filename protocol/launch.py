@@ -99,6 +99,12 @@ class Fork(msgspec.Struct, tag=True):
     environment: dict[str, str]
 
 
+class Extend(msgspec.Struct, tag=True):
+    """Import more, and answer with another `ServerReady`."""
+
+    role: ForkServerRole
+
+
 class ServerReady(msgspec.Struct, tag=True):
     problem: str | None = None
     """Why ranks must not be forked from this server."""
@@ -114,7 +120,7 @@ class ChildExited(msgspec.Struct, tag=True):
     code: int
 
 
-ServerMessage = Fork | ServerReady | Forked | ChildExited
+ServerMessage = Fork | Extend | ServerReady | Forked | ChildExited
 _LENGTH = struct.Struct("<I")
 
 

@@ -35,7 +35,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def snapshots(self) -> waste.Snapshots:
-        steps = max(math.ceil(self.snapshot_s / (_SNAPSHOT_BUDGET * self.step_s) - 1e-9), 1)
+        steps = max(round(self.snapshot_s / (_SNAPSHOT_BUDGET * self.step_s)), 1)
         every_s = steps * self.step_s
         return waste.Snapshots(every_s, self.snapshot_s, self.recover_memory_s, self.host_share)
 

@@ -90,6 +90,19 @@ class ForkServer:
         self.ensure_running()
         self._send_waiting()
 
+    def extend(self, modules: list[str], test_cuda: bool) -> bool:
+        """Have an idle server import more. Says whether it will."""
+        if not self._ready or self._channel is None or self.problem:
+            return False
+        self._role.modules, self._role.test_cuda = self._role.modules + modules, test_cuda
+        self._ready = self._ever_ready = False
+        try:
+            protocol.send_frame(self._channel, protocol.Extend(self._role))
+        except OSError:
+            self._kill()
+            return False
+        return True
+
     def ensure_running(self) -> None:
         if self._channel is not None:
             return

@@ -16,6 +16,7 @@ from ftsup.supervisor.host.gpus import Gpu
 from ftsup.supervisor.host.memory import out_of_memory_kills
 from ftsup.supervisor.shell import environment as env
 from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.deathwatch import DeathWatch
 from ftsup.supervisor.shell.forks import ForkServer, Launcher, Request
 from ftsup.supervisor.shell.lineage import signal_group
 from ftsup.supervisor.shell.probe import Prober, read_stacks
@@ -30,6 +31,8 @@ _BUILTIN_MODULES = ["torch._dynamo", "ftsup.trainer.runtime.job", f"{BUILTIN_TRA
 _STORE_LINGERS_S = 1.0
 # For so long after a rank's end its pid cannot plausibly belong to a stranger.
 _PID_STILL_OURS_S = 5.0
+# Each costs two descriptors in every turn of the loop.
+_MOST_RANKS_WATCHED = 16
 
 
 @dataclass
@@ -55,6 +58,7 @@ class Generations:
         job_environment = env.job_environment(config)
         self._cold = Launcher(context.children, job_environment, cwd, context.memory.handle.fd)
         self._all: dict[int, Processes] = {}
+        self._deaths = DeathWatch(context.loop)
         self.logs = RankLogs(config, context.run)
         context.journal.listeners.append(self.logs.on_event)
         self._kills_seen = out_of_memory_kills()
@@ -79,10 +83,13 @@ class Generations:
         return {self.helpers, self._rank_server or self.helpers}
 
     def prepare_forks(self, imported: TorchImported) -> None:
-        modules = _RANK_MODULES + imported.modules
+        modules = [*_RANK_MODULES, *imported.modules, *self._config.preload]
         role = ForkServerRole(modules, imported.environment, imported.later_environment)
         role.test_cuda = self._config.device == "cuda"
-        server = self._server(role)
+        # The helpers' server has torch already. Other libraries are kept away from the writer.
+        plain = not (role.environment or role.later_environment or self._config.preload)
+        shared = plain and self.helpers.extend(modules, role.test_cuda)
+        server = self.helpers if shared else self._server(role)
         self._use_for_ranks(server)
         server.ensure_running()
 
@@ -96,6 +103,8 @@ class Generations:
             # Only ever signal a process that we started, whatever a message claims.
             if pid and os.getsid(pid) == processes.pids.get(rank):
                 processes.agents[rank] = pid
+                if pid == processes.pids[rank] and processes.size <= _MOST_RANKS_WATCHED:
+                    self._deaths.add(pid, partial(self._report_exit, generation, rank))
 
     def spawn(self, order: do.Spawn) -> None:
         context, number = self._context, order.generation
@@ -191,16 +200,20 @@ class Generations:
 
     def _rank_exited(self, number: int, rank: int, code: int) -> None:
         processes = self._all[number]
-        del processes.pids[rank]
+        self._deaths.remove(processes.pids.pop(rank))
         processes.agents.pop(rank, None)
         processes.ended_at[rank] = time.monotonic()
+        self._report_exit(number, rank, code)
+        self._check_gone(number)
+
+    def _report_exit(self, number: int, rank: int, code: int) -> None:
+        """The core may be told twice: when the rank is dying, and when it is gone."""
         exited = inputs.RankExited(number, rank, code)
-        if code != 0 and not processes.killed:
+        if code != 0 and not self._all[number].killed:
             for_memory = code == -signal.SIGKILL and out_of_memory_kills() > self._kills_seen
             output = self.logs.last_words(number, rank)
             exited = inputs.RankExited(number, rank, code, for_memory, output)
         self._context.feed(exited)
-        self._check_gone(number)
 
     def forget_old_memory_kills(self) -> None:
         """Called now and then, so that only a recent kill can explain a rank's death."""
@@ -215,6 +228,7 @@ class Generations:
         context, processes = self._context, self._all[number]
         processes.killed = True
         for pid in processes.pids.values():
+            self._deaths.remove(pid)
             signal_group(pid, signal.SIGKILL)
         recent = time.monotonic() - _PID_STILL_OURS_S
         sessions = {

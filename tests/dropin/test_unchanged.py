@@ -41,6 +41,25 @@ def test_a_stopped_rank_is_replaced_by_a_fork_that_the_script_cannot_tell_from_a
     assert seen["1-0"]["children"] == [True, 42, [[0, 1, 2], [3, 4, 5]]]
 
 
+@pytest.mark.parametrize("preload", [[], ["wave", "no_such_module"]], ids=["plain", "preload"])
+def test_a_standby_has_imported_torch_and_what_preload_names(run, preload):
+    script = run.script("""
+        import sys, time
+        print("had", [name for name in ("torch", "wave") if name in sys.modules])
+        import ftsup
+        for step in ftsup.init().steps(10**9):
+            time.sleep(0.02)
+    """)
+    run.start(*run.config(preload=preload), script)
+    run.wait_for("standby_changed", state="ready")
+    os.kill(run.rank_pids()[0], signal.SIGKILL)
+    run.wait_for("training_started", 2)
+    said = [(run.dir / f"logs/gen-00{n}/rank-0.log").read_text().splitlines()[0] for n in (0, 1)]
+    assert said == ["had []", f"had {['torch', *preload[:1]]}"]
+    noted = "no_such_module is not imported" in (run.dir / "logs/fork-server.log").read_text()
+    assert noted == bool(preload)
+
+
 def test_the_example_is_named_when_it_deadlocks_and_resumes_by_itself(run):
     options = ["--nproc-per-node", 2, "--hang-timeout", "5s"]
     run.start(*options, EXAMPLES / "ddp.py", "--steps", 100_000, "--checkpoint", "own.pt")

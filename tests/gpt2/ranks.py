@@ -55,7 +55,7 @@ def measure(**settings):
 
 def count_collectives(**settings):
     trainer = small_trainer(micro_batch_size=1, **settings)
-    trainer.warm_up()
+    trainer.warm_up(brief=True)
     with profile(activities=[ProfilerActivity.CPU]) as recorded:
         trainer.train_step(0)
     names = Counter(event.name() for event in recorded.profiler.kineto_results.events())

@@ -91,8 +91,8 @@ def _compile(model: GPT) -> None:
 class _ShardAdamW(torch.optim.AdamW):
     """Updates local shards directly. Planning that through DTensor is half of a rank's start."""
 
-    def _init_group(self, group: dict[str, Any], *lists: list[torch.Tensor]) -> Any:  # type: ignore[override]
-        has_complex = super()._init_group(group, *lists)
+    def _init_group(self, group: dict[str, Any], *lists: list[torch.Tensor]) -> Any:
+        has_complex = super()._init_group(group, *lists)  # type: ignore[no-untyped-call]
         for tensors in lists:
             tensors[:] = map(weights.local, tensors)
         return has_complex

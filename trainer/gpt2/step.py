@@ -53,13 +53,16 @@ class Trainer:
         """This rank's loss, and the norm of the whole gradient. Never waits for the GPU."""
         return self._update(self.batches[step], self.recipe.schedule.at(step) if lr is None else lr)
 
-    def warm_up(self) -> None:
-        """A short throwaway step that compiles, allocates and connects all that a real one uses."""
+    def warm_up(self, brief: bool = False) -> None:
+        """A short throwaway step that compiles, allocates and connects all that a real one uses.
+
+        `brief` runs it on two tokens, which is enough for exactness, and better where the job is
+        waiting for it. It has no effect on a compiled model, whose input must keep its shape.
+        """
         batch = self.batches[0]
         # Micro-batches come in two sizes at most, the larger first.
         batch = batch[:1] + batch[1:][-1:]
-        if self.device.type == "cpu" and not self.how.compile:
-            # Nothing there depends on the size of the input, so the arithmetic would be wasted.
+        if brief and not self.how.compile:
             batch = [MicroBatch(m.inputs[:1, :2], m.targets[:1, :2], m.weight) for m in batch]
         self._update(batch, lr=0.0)
         if isinstance(self.model, DistributedDataParallel):

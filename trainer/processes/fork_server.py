@@ -23,16 +23,13 @@ def serve(launch: Launch) -> Launch:
     role = launch.role
     assert isinstance(role, ForkServerRole) and launch.fd is not None
     channel = socket.socket(fileno=launch.fd)
-    _preload(role)
-    problem = _test_cuda_in_a_fork() if role.test_cuda else None
-    # Keeps the children's collections from touching, and so copying, all these pages.
-    gc.freeze()
+    ready = _get_ready(role)
     woken, wake = socket.socketpair()
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
     try:
-        protocol.send_frame(channel, protocol.ServerReady(problem))
+        protocol.send_frame(channel, ready)
         while True:
             readable, _, _ = select.select([channel, woken], [], [])
             if woken in readable:
@@ -41,6 +38,9 @@ def serve(launch: Launch) -> Launch:
             if channel not in readable:
                 continue
             request, fd = protocol.receive_frame(channel)
+            if isinstance(request, protocol.Extend):
+                protocol.send_frame(channel, _get_ready(request.role))
+                continue
             assert isinstance(request, Fork)
             if _fork(request, role, channel):
                 break
@@ -57,6 +57,13 @@ def serve(launch: Launch) -> Launch:
     return request.launch
 
 
+def _get_ready(role: ForkServerRole) -> protocol.ServerReady:
+    _preload(role)
+    # Keeps the children's collections from touching, and so copying, all these pages.
+    gc.freeze()
+    return protocol.ServerReady(_test_cuda_in_a_fork() if role.test_cuda else None)
+
+
 def _preload(role: ForkServerRole) -> None:
     """Import as the script would have, then go back to the environment of a cold start."""
     cold = dict(os.environ)
@@ -65,9 +72,12 @@ def _preload(role: ForkServerRole) -> None:
 
     _change_environment(role.later_environment)
     for name in role.modules:
-        # A child that needs the module will meet the error itself, in its own log.
-        with suppress(Exception):
+        try:
             importlib.import_module(name)
+        except Exception as error:
+            # A child that needs the module will meet the error itself.
+            with suppress(OSError):
+                print(f"{name} is not imported ahead: {error!r}", file=sys.stderr)
     changed = (role.environment.keys() | role.later_environment.keys()) - _SET_BY_IMPORTS
     _change_environment({name: cold.get(name) for name in changed})
 

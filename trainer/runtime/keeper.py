@@ -1,6 +1,5 @@
 """Keeps a rank's tracked state safe: snapshots in memory, or else its part of a checkpoint."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from ftsup.trainer.state.saved import SavedState, map_snapshot, snapshot_state
 from ftsup.trainer.state.slots import Slots
 from ftsup.trainer.state.tracked import TrackedState
 
-# Snapshots may cost this share of training time.
+# Snapshots should cost about this share of training time.
 _BUDGET = 0.02
 _COSTS_NEEDED = 5
 # A larger copy is a declared phase, so that it cannot be taken for a hang.
@@ -74,7 +73,8 @@ class Keeper:
             return 1
         # A low quartile, since a rank that is preempted in a copy leaves its core to another.
         cost_s = sorted(self._costs_s)[len(self._costs_s) // 4]
-        return max(math.ceil(cost_s / (_BUDGET * step_s)), 1)
+        # The nearest, or a cost close to the budget would flip between every step and every other.
+        return max(round(cost_s / (_BUDGET * step_s)), 1)
 
     def snapshot(self, step: int, finishing: bool) -> Finish:
         capture = self._state.capture()
