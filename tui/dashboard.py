@@ -1,6 +1,7 @@
 """The main screen: its layout, and the keys that live view and replay share."""
 
 import asyncio
+import gc
 import importlib
 import time
 from typing import ClassVar
@@ -88,6 +89,8 @@ class Dashboard(Screen[None]):
                 await asyncio.sleep(0.001)
         except FtsupError as error:
             self.tell(str(error), error=True)
+        # A long log's index stays for good, and a pass of the collector over it would stall a seek.
+        gc.freeze()
         self.paint()
 
     def _tick(self) -> None:
@@ -105,14 +108,21 @@ class Dashboard(Screen[None]):
             self._incidents_seen, view.incident = incidents, None
             self._select_culprit()
         view.rank = max(min(view.rank, view.frame.run.world_size - 1), 0)
-        self.set_class(not incidents and view.frame.run.undetected is None, "calm")
+        calm = not incidents and view.frame.run.undetected is None
+        relaid = calm != self.has_class("calm")
+        self.set_class(calm, "calm")
         ranks = self.query_one(Ranks)
         rows = Ranks.rows_wanted(view.frame.run.world_size, ranks.size.width) + 2
         ranks.styles.height = rows if self.has_class("roomy") else "1fr"
         for panel in self.query(Panel):
             if at_once and isinstance(panel, Plot):
                 panel.hurry()
-            panel.show(view)
+            if relaid and isinstance(panel, Plot):
+                # It is slow to draw, and about to get another size.
+                panel.view = view
+                self.call_after_refresh(panel.show, view)
+            else:
+                panel.show(view)
 
     def tell(self, text: str, error: bool = False) -> None:
         text = words.one_line(text)
