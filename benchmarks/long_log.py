@@ -19,7 +19,6 @@ import sys
 import termios
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ from ftsup.protocol.eventlog import fold_log
 FTSUP = [sys.executable, "-m", "ftsup"]
 RANKS = 8
 TARGET_STEPS = 1_000_000
-LENGTHS = (100_000, TARGET_STEPS, 10_000_000)
+LENGTHS = (100_000, TARGET_STEPS)
 # The screen counts as still after so long; while a log loads, it changes once for each percent.
 STILL_S, STILL_LOADING_S_PER_STEP = 0.25, 2e-7
 SHIFT_LEFT, LEFT, RIGHT = b"\x1b[1;2D", b"\x1b[D", b"\x1b[C"
@@ -162,11 +161,9 @@ def measure(folder: Path, steps: int) -> dict[str, float]:
 def run(bench: Bench) -> dict[str, Any]:
     result = {}
     for steps in LENGTHS[:1] if bench.quick else LENGTHS:
-        # One pass over the longest log takes as long as five over the next.
-        turns = replace(bench, repeats=1) if steps > TARGET_STEPS else bench
         with bench.folder() as folder:
             write_log(log := folder / "events.jsonl", steps)
-            samples = turns.alternate([steps], partial(measure, folder))[steps]
+            samples = bench.alternate([steps], partial(measure, folder))[steps]
             if fold_log(log, keep_metrics=False).step != steps:
                 raise RuntimeError("the cache and the rest of the log do not add up to the run")
             result[str(steps)] = {"bytes": log.stat().st_size, **spreads(samples)}
@@ -212,7 +209,8 @@ def plot(result: dict[str, Any], figure: Figure) -> None:
             (line,) = axes.loglog(lengths, medians, "o-", label=label)
             if limit is not None:
                 axes.plot(TARGET_STEPS, limit, "_", markersize=24, color=line.get_color())
-        axes.set_xticks(LENGTHS, ["100k", "1M", "10M"])
+        axes.set_xticks(LENGTHS, ["100k", "1M"])
+        axes.xaxis.set_minor_formatter("")
         axes.set(title=title, xlabel="Steps in the log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")

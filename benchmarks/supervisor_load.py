@@ -22,14 +22,15 @@ from ftsup.protocol import events as ev
 
 REAL_RANKS = 8
 SIZES = (8, 64, 256, 1024)
-WINDOW_S = 5.0
-STEADY_STEPS = range(3, 23)
+WINDOW_S, QUICK_WINDOW_S = 5.0, 2.0
+STEADY_STEPS = range(3, 15)
 # Each as the fault's signal, if it has one, and the incident that it must turn into.
 FAULTS = {
     "deadlock": (None, "hang"),
     "stopped": (signal.SIGSTOP, "hang"),
     "crash": (signal.SIGKILL, "crash"),
 }
+QUICK_FAULTS = ("stopped", "crash")
 MOST_MB, MOST_CPU_SHARE = 100, 0.02
 
 
@@ -38,7 +39,7 @@ def measure_real(bench: Bench) -> list[dict[str, float]]:
     with bench.folder() as folder, supervise("ftsup", folder, *options) as seen:
         seen.wait_until(lambda: any(e.state == "ready" for e in seen.events(ev.StandbyChanged)))
         return [
-            seen.load_while(partial(time.sleep, WINDOW_S))
+            seen.load_while(partial(time.sleep, QUICK_WINDOW_S if bench.quick else WINDOW_S))
             | {"peak_mb": peak_memory_mb(seen.pid), "false_alarms": len(incidents(seen))}
             for _ in range(bench.repeats)
         ]
@@ -94,7 +95,7 @@ def measure_simulated(bench: Bench, size: int) -> dict[str, float]:
         ranks = stack.enter_context(closing(simulation.ranks))
         simulation.train(STEADY_STEPS.start)
         sample = seen.load_while(partial(simulation.train, len(STEADY_STEPS)))
-        if size == SIZES[-1]:
+        if size == SIZES[-1] and not bench.quick:
             # The heaviest moment is the look for stragglers, at every rank's flight recorder.
             while ranks.answers < size and ranks.step < 100:
                 simulation.train(1)
@@ -102,7 +103,7 @@ def measure_simulated(bench: Bench, size: int) -> dict[str, float]:
         lags_s = [step.t - ranks.step_sent_at[step.step] for step in seen.events(ev.Step)]
         sample |= {"lag_s": statistics.median(lags_s), "longest_lag_s": max(lags_s)}
         if size == SIZES[-1]:
-            for index, fault in enumerate(FAULTS):
+            for index, fault in enumerate(QUICK_FAULTS if bench.quick else FAULTS):
                 simulation.train(2)
                 sample |= simulation.strike(fault, rank=size * (index + 1) // 4 + 1)
         false_alarms = len(incidents(seen)) - sum(f"{fault}_s" in sample for fault in FAULTS)
@@ -112,11 +113,12 @@ def measure_simulated(bench: Bench, size: int) -> dict[str, float]:
 def run(bench: Bench) -> dict[str, Any]:
     sizes = SIZES[-1:] if bench.quick else SIZES
     simulated = bench.alternate(sizes, partial(measure_simulated, bench))
+    largest, faults = simulated[SIZES[-1]], QUICK_FAULTS if bench.quick else FAULTS
     return {
         "real": spreads(measure_real(bench)),
         "simulated": {str(size): spreads(samples) for size, samples in simulated.items()},
         "false_alarms": sum(s["false_alarms"] for each in simulated.values() for s in each),
-        "named": {f: sum(s[f"{f}_named"] for s in simulated[SIZES[-1]]) for f in FAULTS},
+        "named": {fault: sum(s[f"{fault}_named"] for s in largest) for fault in faults},
     }
 
 
@@ -139,7 +141,11 @@ def tables(result: dict[str, Any]) -> Iterator[Table]:
     yield Table("The supervisor's load", [*columns, "Longest lag", "False alarms"], rows)
     largest = result["simulated"][str(SIZES[-1])]
     rows = [
-        [fault, ranged(largest[f"{fault}_s"], "s"), f"{named} of {largest[f'{fault}_s']['n']}"]
+        [
+            fault,
+            ranged(largest[f"{fault}_s"], "ms", 0, 1000),
+            f"{named} of {largest[f'{fault}_s']['n']}",
+        ]
         for fault, named in result["named"].items()
     ]
     title = f"One fault among {SIZES[-1]:,} simulated ranks"
@@ -154,7 +160,8 @@ def targets(result: dict[str, Any]) -> Iterator[Target]:
     yield Target("T11", f"{measure}: memory", wanted, f"{memory:.0f} MB", memory < MOST_MB)
     wanted = f"under {MOST_CPU_SHARE:.0%} of a core"
     yield Target("T11", f"{measure}: CPU", wanted, f"{cpu:.1%}", cpu < MOST_CPU_SHARE)
-    named, faults = sum(result["named"].values()), len(FAULTS) * largest["cpu_share"]["n"]
+    named = sum(result["named"].values())
+    faults = len(result["named"]) * largest["cpu_share"]["n"]
     yield Target(
         "T11",
         f"{SIZES[-1]:,} simulated ranks on one core",

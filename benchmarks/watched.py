@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
-
 from ftsup.protocol import events as ev
 from ftsup.protocol.eventlog import LogReader
 from ftsup.protocol.rundir import RunDir
@@ -49,7 +47,8 @@ class Watched:
 
     def load_while(self, work: Callable[[], object]) -> dict[str, float]:
         def counters() -> tuple[float, ...]:
-            cpu_s = sum(psutil.Process(self.pid).cpu_times()[:2])
+            # Linux's id for a process's CPU clock. /proc counts only in ticks of 10 ms.
+            cpu_s = time.clock_gettime(~self.pid << 3 | 2)
             return time.monotonic(), cpu_s, len(self.events(ev.Step)), self._reader.offset
 
         before = counters()
