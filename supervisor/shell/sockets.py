@@ -20,6 +20,8 @@ T = TypeVar("T")
 # An ipc path ends at about 104 bytes, which is why the sockets are not in the run directory.
 _LONGEST_TEMP_FOLDER = 60
 _MESSAGES_PER_TURN = 5000
+_MESSAGES_OF_A_FLOOD = 16
+_NO_WAIT = int(zmq.NOBLOCK)
 # Two connections from each rank of a live, a standby and a dying generation.
 _FILES_PER_RANK = 6
 _OTHER_FILES = 256
@@ -124,11 +126,16 @@ class Sockets:
     def _receive(self, socket: "zmq.Socket[bytes]") -> Iterator[tuple[bytes, bytes]]:
         """`recv_multipart` and `zmq.Again` each cost several times what these calls do."""
         is_readable = self._pollers[socket].poll
-        for _ in range(_MESSAGES_PER_TURN):
-            if not is_readable(0):
+        for received in range(_MESSAGES_PER_TURN):
+            # In a flood, one `Again` at its end costs less than asking each time.
+            if received < _MESSAGES_OF_A_FLOOD and not is_readable(0):
+                return
+            try:
+                address = socket.recv(_NO_WAIT)
+            except zmq.Again:
                 return
             # A message arrives whole, and a ROUTER puts the address before it.
-            address, frame = socket.recv(), socket.recv(copy=False)
+            frame = socket.recv(copy=False)
             if not frame.more:
                 yield address, frame.bytes
                 continue

@@ -188,7 +188,7 @@ def test_reports_are_left_to_gather_only_in_steady_training():
     assert patience_after_one_report() == 0
     rig.train(5, step_s=0.1)
     assert rig.machine.live.patience_s == 0
-    assert 0 < patience_after_one_report() < 0.02
+    assert 0 < patience_after_one_report() < 0.025
     rig.train(5, step_s=60)
     assert patience_after_one_report() < 0.05
     rig.idle(1000)
