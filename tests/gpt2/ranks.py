@@ -65,6 +65,15 @@ def count_collectives(**settings):
     }
 
 
+def weights_after_steps(always_hooks):
+    trainer = small_trainer(strategy="fsdp2", micro_batch_size=1, dropout=0.1, steps=2)
+    trainer._needs_hooks |= always_hooks
+    calls = []
+    trainer.model.h[0].register_forward_hook(lambda *_: calls.append(None))
+    curve(trainer)
+    return {"weights": digest(trainer.model), "hook_calls": len(calls)}
+
+
 def time_communication(strategy):
     trainer = small_trainer(strategy=strategy)
     measuring = CommunicationProfile(trainer.device)
@@ -92,6 +101,7 @@ def run_rank(folder: Path, rank: int, world_size: int) -> None:
                 strategy=strategy, precision="bf16", micro_batch_size=4
             )
     if world_size == 3:
+        found["hooks"] = [weights_after_steps(always) for always in (True, False)]
         pretrained = small_trainer(strategy="fsdp2", init_from=str(folder / "model"), seed=1)
         found["pretrained"] = digest(pretrained.model)
     if rank == 0:

@@ -63,6 +63,12 @@ def test_eight_micro_batches_gather_and_reduce_each_layer_once(worlds):
     assert counts["saving memory"]["reduce_scatter"] == micro_batches * (blocks + 1)
 
 
+def test_skipping_idle_hooks_changes_no_bit(worlds):
+    always, skipping = worlds[3]["hooks"]
+    assert always["hook_calls"] > skipping["hook_calls"] == 2 * 2
+    assert always["weights"] == skipping["weights"]
+
+
 def test_after_its_warm_up_ddp_reduces_once_and_rebuilds_no_buckets(worlds):
     expected = {"allgather": 0, "reduce_scatter": 0, "allreduce": 1, "broadcast": 0}
     assert worlds[2]["collectives"]["ddp"] == expected

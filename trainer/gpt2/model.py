@@ -84,13 +84,13 @@ class GPT(nn.Module):
         self.h = nn.ModuleList(Block(shape, dropout, recompute) for _ in range(shape.n_layer))
         self.ln_f = LayerNorm(shape.n_embd)
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, targets: Tensor | None = None, hooks: bool = True) -> Tensor:
         """The mean loss, or without `targets` the logits: (batch, time, vocabulary)."""
         # The residual stream is fp32 in any precision, so that DDP and FSDP2 round alike.
         x = self.wte(tokens).float() + self.wpe.weight[: tokens.size(1)]
         x = F.dropout(x, self.dropout, self.training)
         for block in self.h:
-            x = block(x)
+            x = block(x) if hooks else block.forward(x)
         return self.logits(x) if targets is None else self.loss(x, targets)
 
     def blocks(self) -> list[Block]:

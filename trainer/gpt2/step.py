@@ -9,6 +9,7 @@ A loop of your own, under torchrun or plain Python, once the process group is up
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,9 @@ class Trainer:
         self.model = build_model(recipe, self.how, device, resuming)
         self.optimizer = build_optimizer(self.model, train)
         self._syncing = True
+        # Between a step's first micro-batch and its last, FSDP2's hooks find the layers gathered
+        # and have nothing to do, at a tenth of `tiny`'s time. In bf16 they widen the gradients.
+        self._needs_hooks = self.how.bf16 or not (self.how.sharded and self.how.keep_gathered)
 
         vocab_size, seed = recipe.shape.vocab_size, train.seed if train.shuffle else None
         self.batches = self._batches(
@@ -87,8 +91,9 @@ class Trainer:
         train = self.recipe.train
         loss = torch.zeros((), device=self.device)
         for micro in batch:
-            with self._accumulating(last=micro is batch[-1]):
-                micro_loss = self._loss(micro)
+            last = micro is batch[-1]
+            with self._accumulating(last):
+                micro_loss = self._loss(micro, hooks=last or micro is batch[0] or self._needs_hooks)
                 micro_loss.backward()
             loss += micro_loss.detach()
         grad_norm = self._clip_gradients(train.grad_clip)
@@ -101,9 +106,10 @@ class Trainer:
         self.optimizer.zero_grad()
         return loss, grad_norm
 
-    def _loss(self, micro: MicroBatch) -> Tensor:
+    def _loss(self, micro: MicroBatch, hooks: bool = True) -> Tensor:
+        forward = self.model if hooks else partial(self.model.forward, hooks=False)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.how.bf16):
-            loss: Tensor = self.model(micro.inputs, micro.targets)
+            loss: Tensor = forward(micro.inputs, micro.targets)
         return loss * micro.weight
 
     def _accumulating(self, last: bool) -> AbstractContextManager[None]:
