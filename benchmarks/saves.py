@@ -25,6 +25,15 @@ _DURABLE = {
     "committed": "ftsup",
     "write": "plain write and fsync",
 }
+_IDLE = {"committed_idle": "ftsup", "write_idle": "plain write and fsync"}
+_FIRST = {
+    "first_sync": "dcp.save: stall",
+    "first_async": "dcp.async_save: stall",
+    "first_ours": "ftsup: stall",
+    "ours_after_crash": "ftsup: stall, first after a crash",
+    "first_async_usable": "dcp.async_save: usable",
+    "first_committed_idle": "ftsup: committed, while the standby starts",
+}
 _RECOVERY = {"recovery": "crash to step done", "step": "a step"}
 _COLOURS = {"dcp.save": "C3", "dcp.async_save": "C1", "ftsup": "C0", "crash to step done": "C0"}
 
@@ -34,7 +43,6 @@ def run(bench: Bench) -> Result:
 
 
 def measure(bench: Bench, size: str) -> Result:
-    saves = 1 + bench.repeats
     spans: dict[str, list[float]] = {}
     for launcher in ("ftsup", "torchrun"):
         print(f"  {size} under {launcher}", file=sys.stderr, flush=True)
@@ -44,17 +52,12 @@ def measure(bench: Bench, size: str) -> Result:
                 command = ["ftsup", "run", f"--nproc-per-node={bench.ranks}", "--standby=hot"]
                 command += [f"--device={bench.device}", f"--run-dir={folder / 'run'}"]
                 command += ["--ckpt-every=1", "--keep=1"]
-            run_once(command, "saving", launcher, folder, size, bench.device, saves, bench.repeats)
+            run_once(command, "saving", launcher, folder, size, bench.device, bench.repeats)
             spans |= read_spans(folder)
             if launcher == "ftsup":
                 _check_recoveries(RunDir(folder / "run"), bench.repeats)
-    of_saves = {name: taken for name, taken in spans.items() if name not in _RECOVERY}
-    return {
-        "bytes": 12 * SIZES[size].parameters,
-        "first": {name: taken[0] for name, taken in of_saves.items()},
-        "later": {name: spread(taken[1:saves]) for name, taken in of_saves.items()}
-        | {name: spread(spans[name]) for name in _RECOVERY},
-    }
+    times = {name: spread(taken) for name, taken in spans.items()}
+    return {"bytes": 12 * SIZES[size].parameters, "seconds": times}
 
 
 def _check_recoveries(run: RunDir, crashes: int) -> None:
@@ -64,46 +67,25 @@ def _check_recoveries(run: RunDir, crashes: int) -> None:
 
 
 def _ratio(found: Result, name: str, yardstick: str) -> float:
-    return float(found["later"][name]["median"] / found["later"][yardstick]["median"])
+    return float(found["seconds"][name]["median"] / found["seconds"][yardstick]["median"])
 
 
 def tables(result: Result) -> Iterator[Table]:
-    def row(size: str, names: dict[str, str], unit: str, digits: int) -> list[str]:
-        later, scale = result[size]["later"], 1000 if unit == "ms" else 1
-        return [size, *(ranged(later[name], unit, digits, scale) for name in names)]
+    def table(title: str, names: dict[str, str], unit: str, *ratio: str) -> Table:
+        digits, scale = (1, 1000) if unit == "ms" else (2, 1)
+        rows = [
+            [size, *(ranged(found["seconds"][name], unit, digits, scale) for name in names)]
+            + ([f"{_ratio(found, *ratio):.2f}"] if ratio else [])
+            for size, found in result.items()
+        ]
+        return Table(title, ["State", *names.values()] + ["ftsup / plain"] * bool(ratio), rows)
 
     stalls = _STALLS | {"peer_copy": "plain copy, under torchrun"}
-    yield Table(
-        "Training stall per save",
-        ["State", *stalls.values(), "ftsup / copy"],
-        [
-            [*row(size, stalls, "ms", 1), f"{_ratio(found, 'ours', 'copy'):.2f}"]
-            for size, found in result.items()
-        ],
-    )
-    yield Table(
-        "From the start of a save until it is usable",
-        ["State", *_DURABLE.values(), "ftsup / write"],
-        [
-            [*row(size, _DURABLE, "s", 2), f"{_ratio(found, 'committed', 'write'):.2f}"]
-            for size, found in result.items()
-        ],
-    )
-    firsts = {name: f"{_STALLS[name]}: stall" for name in ("sync", "async", "ours")}
-    firsts |= {name: f"{_DURABLE[name]}: usable" for name in ("async_usable", "committed")}
-    yield Table(
-        "The first save",
-        ["State", *firsts.values()],
-        [
-            [size, *(f"{found['first'][name]:.3f} s" for name in firsts)]
-            for size, found in result.items()
-        ],
-    )
-    yield Table(
-        "A crash, with a hot standby",
-        ["State", *_RECOVERY.values()],
-        [row(size, _RECOVERY, "s", 2) for size in result],
-    )
+    yield table("Training stall per save", stalls, "ms", "ours", "copy")
+    yield table("Until a save is usable, while training", _DURABLE, "s", "committed", "write")
+    yield table("Until a save is usable, with the cores free", _IDLE, "s", *_IDLE)
+    yield table("The first save", _FIRST, "s")
+    yield table("A crash, with a hot standby", _RECOVERY, "s")
 
 
 def targets(result: Result) -> Iterator[Target]:
@@ -117,23 +99,23 @@ def targets(result: Result) -> Iterator[Target]:
         f"{to_copy:.2f} ×, and {to_dcp:.2f} ×",
         to_copy <= 1.3 and to_dcp <= 0.2,
     )
-    to_write = _ratio(found, "committed", "write")
-    yield Target(
-        "T9",
-        f"{_TARGET_SIZE}: snapshot to committed",
-        "at most 1.5 × a plain write and fsync",
-        f"{to_write:.2f} ×",
-        to_write <= 1.5,
-    )
+    for cores, names in (("cores free", _IDLE), ("while training", ("committed", "write"))):
+        ratio, measure = _ratio(found, *names), f"{_TARGET_SIZE}: snapshot to committed, {cores}"
+        wanted = "at most 1.5 × a plain write and fsync"
+        yield Target("T9", measure, wanted, f"{ratio:.2f} ×", ratio <= 1.5)
 
 
 def plot(result: Result, figure: Figure) -> None:
-    panels = {"Stall per save": _STALLS, "Until usable": _DURABLE, "Recovery": _RECOVERY}
+    panels = {
+        "Stall per save": _STALLS,
+        "Until usable, while training": _DURABLE,
+        "Recovery": _RECOVERY,
+    }
     sizes = [found["bytes"] for found in result.values()]
     for axes, (title, names) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         for name, label in names.items():
             middle, low, high = (
-                [found["later"][name][key] for found in result.values()]
+                [found["seconds"][name][key] for found in result.values()]
                 for key in ("median", "min", "max")
             )
             colour = _COLOURS.get(label, "grey")

@@ -19,9 +19,8 @@ from ftsup.protocol.train_config import TrainConfig
 Result = dict[str, Any]
 # The tiny model's default on 4 ranks, and the study's.
 _MICRO_BATCH_SIZE = {"cpu": 4, "cuda": 8}
-# By micro-batches. Five turns of 40 are the study's 200 steps.
-_STEPS_PER_TURN = {1: 40, 8: 3}
-_QUICK_STEPS_PER_TURN = {1: 10, 8: 2}
+# By micro-batches. On GPUs, five turns are the study's 200 steps.
+_STEPS_PER_TURN = {"cpu": {1: 20, 8: 3}, "cuda": {1: 40, 8: 40}, "quick": {1: 10, 8: 2}}
 _SETTINGS: dict[str, dict[str, Any]] = {
     "DDP": {"strategy": "ddp"},
     "FSDP2": {"strategy": "fsdp2"},
@@ -53,7 +52,7 @@ def run(bench: Bench) -> Result:
 def _launch(bench: Bench, ranks: int, ways: list[tuple[str, int]]) -> dict[tuple[str, int], Found]:
     """The batches are those of `bench.ranks`, however many ranks share them."""
     size = _MICRO_BATCH_SIZE[bench.device]
-    steps = _QUICK_STEPS_PER_TURN if bench.quick else _STEPS_PER_TURN
+    steps = _STEPS_PER_TURN["quick" if bench.quick else bench.device]
 
     def way(strategy: str, micro_batches: int) -> Way:
         batch = {"batch_size": bench.ranks * micro_batches * size, "micro_batch_size": size}

@@ -1,8 +1,9 @@
 """A sharded GPT-2 that saves again and again, and notes when each save begins and ends.
 
 A step is AdamW's update alone, which rewrites the whole state: on a CPU, a forward and backward
-pass at 1.5 GB would take many seconds and tell nothing about saving. Training goes on for as long
-as anything is written in the background.
+pass at 1.5 GB would take many seconds and tell nothing about saving. While anything is written
+in the background, ranks either train on and take every core, or leave the cores free, as ranks
+that wait for a GPU do.
 """
 
 import argparse
@@ -62,13 +63,15 @@ class Training:
         dist.all_reduce(waiting)
         return not waiting.item()
 
-    def train_during(self, work: Future[Any]) -> None:
+    def wait_for(self, work: Future[Any], busy: bool = True) -> None:
+        if not busy:
+            work.result()
         while not self.meet(work.done()):
             self.step()
         work.result()
 
     def note(self, name: str, sample: int, began: float) -> None:
-        note_span(self.folder, name, sample, began, time.monotonic())
+        note_span(self.folder, name if sample else f"first_{name}", sample, began, time.monotonic())
 
     def note_stall(self, name: str, sample: int, began: float) -> None:
         if self.device.type == "cuda":
@@ -97,16 +100,16 @@ class Training:
         torch._foreach_copy_(views, sources, non_blocking=True)
         self.note_stall(name, sample, began)
 
-    def write_plainly(self, sample: int) -> None:
+    def write_plainly(self, sample: int, busy: bool) -> None:
         def write() -> None:
             with (self.folder / f"plain-{self.rank}-{sample}").open("wb") as file:
                 file.write(self._plain[0].numpy().data)
                 file.flush()
                 os.fsync(file.fileno())
-            self.note("write", sample, began)
+            self.note("write" if busy else "write_idle", sample, began)
 
         began = self.begin()
-        self.train_during(self.background.submit(write))
+        self.wait_for(self.background.submit(write), busy)
         # Like a checkpoint, it goes only when its successor is there.
         (self.folder / f"plain-{self.rank}-{sample - 1}").unlink(missing_ok=True)
 
@@ -131,7 +134,7 @@ def under_torchrun(options: argparse.Namespace) -> None:
         saved.result()
         training.note("async_usable", sample, began)
 
-    for sample in range(options.saves):
+    for sample in range(1 + options.repeats):
         training.copy_plainly("peer_copy", sample)
         began = training.begin()
         dcp.save(state, checkpoint_id=options.folder / f"sync-{sample}", process_group=group)
@@ -142,7 +145,7 @@ def under_torchrun(options: argparse.Namespace) -> None:
         assert isinstance(saved, Future)
         watching = training.background.submit(usable, saved, sample, began)
         training.note_stall("async", sample, began)
-        training.train_during(watching)
+        training.wait_for(watching)
         prune(options.folder / f"sync-{sample}")
     dist.destroy_process_group()
 
@@ -153,34 +156,45 @@ def under_ftsup(options: argparse.Namespace) -> None:
     training = Training(options.folder, options.size, job.device)
     job.track(model=training.model, optimizer=training.optimizer)
 
-    def watch(step: int, began: float) -> None:
+    # The first, and then by turns with busy cores and with free ones.
+    saves = 1 + 2 * options.repeats
+
+    def watch(step: int, began: float, busy: bool) -> None:
         if job.rank == 0:
             name = checkpoint_name(step)
             _wait_until((run.checkpoints / name).exists, _POLL_S)
-            training.note("committed", step - 1, began)
+            if step <= saves:
+                training.note("committed" if busy else "committed_idle", step - 1, began)
             # Nothing else is measured while the old checkpoint goes, or a standby starts.
             _wait_until(lambda: os.listdir(run.checkpoints) == [name] and _has_standby(run), 0.1)
 
-    began = None
-    for step in job.steps(options.saves + options.crashes, warmup=training.step):
-        if began is None and step > 0:
+    def follow_save(step: int, began: float) -> None:
+        training.note_stall("ours" if step <= saves else "ours_after_crash", step - 1, began)
+        busy = step <= saves and step % 2 == 0
+        training.wait_for(training.background.submit(watch, step, began, busy), busy)
+        if step <= saves:
+            training.copy_plainly("copy", step - 1)
+            training.write_plainly(step - 1, busy)
+
+    def crash(step: int) -> None:
+        began = training.begin()
+        training.step()
+        training.note("step", step, began)
+        training.meet()
+        if job.rank == job.world_size // 2:
+            note_span(options.folder, "recovery", step, time.monotonic(), None)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    save_began = None
+    for step in job.steps(saves + options.repeats, warmup=training.step):
+        if save_began is not None:
+            follow_save(step, save_began)
+            if step >= saves:
+                crash(step)
+        elif step > 0:
             training.step()
             note_span(options.folder, "recovery", step, None, time.monotonic())
-        elif began is not None:
-            watching = training.background.submit(watch, step, began)
-            training.note_stall("ours", step - 1, began)
-            training.train_during(watching)
-            if step <= options.saves:
-                training.copy_plainly("copy", step - 1)
-                training.write_plainly(step - 1)
-            if step >= options.saves:
-                began = training.begin()
-                training.step()
-                training.note("step", step, began)
-                if job.rank == job.world_size // 2:
-                    note_span(options.folder, "recovery", step, time.monotonic(), None)
-                    os.kill(os.getpid(), signal.SIGKILL)
-        began = training.begin()
+        save_began = training.begin()
 
 
 def _has_standby(run: RunDir) -> bool:
@@ -199,8 +213,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("device", choices=["cpu", "cuda"])
-    parser.add_argument("saves", type=int)
-    parser.add_argument("crashes", type=int)
+    parser.add_argument("repeats", type=int)
     options = parser.parse_args()
     (under_ftsup if options.launcher == "ftsup" else under_torchrun)(options)
 

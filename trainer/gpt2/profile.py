@@ -34,21 +34,25 @@ class CommunicationProfile:
     def stop(self) -> dict[str, float]:
         self._wait()
         self._profile.stop()
-        events = self._profile.events()
+        assert self._profile.profiler is not None
+        # `events()` would build a tree of them, which takes several times as long as the step.
+        events = self._profile.profiler.kineto_results.events()
         del self._profile
-        beginning = next(event for event in events if event.name == _BEGINNING)
+        beginning = next(event for event in events if event.name() == _BEGINNING)
+        began_ns, thread = beginning.start_ns(), beginning.start_thread_id()
         communication, computation = [], []
         for event in events:
-            span = (event.time_range.start / 1e6, event.time_range.end / 1e6)
-            if event.time_range.start < beginning.time_range.start:
+            name = event.name()
+            span = ((event.start_ns() - began_ns) / 1e9, (event.end_ns() - began_ns) / 1e9)
+            if span[0] < 0:
                 continue
             if not self._on_gpu:
-                if event.name.startswith("gloo:"):
+                if name.startswith("gloo:"):
                     communication.append(span)
-                elif event.thread == beginning.thread and event.name.startswith(_COMPUTING):
+                elif event.start_thread_id() == thread and name.startswith(_COMPUTING):
                     computation.append(span)
-            elif event.device_type.name == "CUDA" and not event.is_user_annotation:
-                (communication if event.name.startswith("nccl") else computation).append(span)
+            elif event.device_type().name == "CUDA" and not event.is_user_annotation():
+                (communication if name.startswith("nccl") else computation).append(span)
         return {
             "comm_s": covered(communication),
             "comm_exposed_s": max(0.0, covered(communication + computation) - covered(computation)),
