@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.workloads.marks import Job
 
-_LOOP = ["-m", "benchmarks.workloads.loop"]
+_LOOP = [str(Path(__file__).with_name("workloads") / "loop.py")]
 _ELASTIC = ["--max-restarts=1000", "--monitor-interval=0.1", "--rdzv-backend=c10d"]
 # These two listen on every interface, so they get a network with nothing but loopback.
 _ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -7,8 +7,8 @@ from benchmarks.bench import STRATEGY_NAMES, Bench, Table, Target, ranged, sprea
 from benchmarks.stage import job_for, perform_in_turns
 
 STUDY_STEPS, STUDY_CRASHES = 150, (("crash", 37), ("crash", 81), ("crash", 128))
-# By then the fork server has imported torch and the first standby is parked.
-_SETTLED_STEP = 50
+# By then the first standby is parked.
+_SETTLED_STEP = 30
 
 
 def _measure(bench: Bench, strategy: str) -> dict[str, float]:

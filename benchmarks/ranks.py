@@ -9,7 +9,7 @@ from benchmarks.bench import Bench, Table, ranged, spread, spreads
 from benchmarks.stage import job_for, perform
 
 SIZES = (2, 4, 8, 16)
-_FIRST_CRASH, _STEPS_BETWEEN = 70, 15
+_FIRST_CRASH, _STEPS_BETWEEN = 60, 20
 
 
 def _measure(bench: Bench, ranks: int) -> dict[str, Any]:

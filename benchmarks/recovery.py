@@ -16,6 +16,7 @@ from benchmarks.stage import job_for, perform
 from benchmarks.trace import PHASES
 
 SAVE_EVERY = 20
+_FIRST_STEP = 30
 HANGS = ("stop", "deadlock", "gil", "desync")
 HOT, WARM, TORCHRUN = "ftsup, hot standby", "ftsup, warm standby", "torchrun"
 WATCHDOG, FT_LAUNCHER, TORCHFT = "torchrun with a watchdog", "ft_launcher", "torchft"
@@ -30,17 +31,14 @@ class Contender(NamedTuple):
     launcher: str
     kinds: tuple[str, ...]
     settings: dict[str, Any]
-    first_step: int = 30
-    steps_between: int = 20
 
 
 def _contenders(bench: Bench, strategy: str) -> dict[str, Contender]:
     limit_s = launchers.tight_limit_s(bench.device)
     hangs = HANGS[:1] if bench.quick else HANGS
-    # By step 70 the first standby is ready.
     found = {
-        HOT: Contender("ftsup", ("crash", "crash", *hangs, "container"), {}, 70),
-        WARM: Contender("ftsup", ("crash", "crash"), {"standby": "warm"}, 70),
+        HOT: Contender("ftsup", ("crash", "crash", *hangs, "container"), {}),
+        WARM: Contender("ftsup", ("crash", "crash"), {"standby": "warm"}),
     }
     if bench.quick:
         return found | {TORCHRUN: Contender("torchrun", ("crash",), {})}
@@ -55,8 +53,8 @@ def _contenders(bench: Bench, strategy: str) -> dict[str, Contender]:
 
 
 def _measure(bench: Bench, strategy: str, name: str, contender: Contender) -> list[Row]:
-    launcher, kinds, settings, first, between = contender
-    faults = tuple((kind, first + between * number) for number, kind in enumerate(kinds))
+    launcher, kinds, settings = contender
+    faults = tuple((kind, _FIRST_STEP + SAVE_EVERY * number) for number, kind in enumerate(kinds))
     # Under torchft the others go on, so the job must last until the lost rank is back.
     steps = faults[-1][1] + (90 if launcher == TORCHFT else 2)
     job = job_for(bench, launcher, strategy, steps, faults=faults, save_every=SAVE_EVERY)

@@ -9,7 +9,7 @@ from benchmarks.stage import job_for, perform, perform_in_turns
 CRASH_EVERY_S = 15.0
 # The undisturbed run only has to give the speed of a step, so it gets a fifth of the time.
 _CALM_SHARE = 5
-_SETTLED_STEP = 50
+_SETTLED_STEP = 30
 
 
 def _measure(bench: Bench, strategy: str, steps: int) -> dict[str, float]:

@@ -83,6 +83,8 @@ class ForkServerRole(Role):
     adopted: bool = False
     """The supervisor is a subreaper, so children can be handed to it."""
     test_cuda: bool = False
+    likely_modules: list[str] = []
+    """Imported after the first fork, which is the store that the first ranks are waiting for."""
 
 
 class Launch(msgspec.Struct):

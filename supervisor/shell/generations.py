@@ -22,11 +22,14 @@ from ftsup.supervisor.shell.lineage import signal_group
 from ftsup.supervisor.shell.probe import Prober, read_stacks
 from ftsup.supervisor.shell.rank_logs import RankLogs
 from ftsup.supervisor.shell.sockets import Sockets
+from ftsup.supervisor.source import mentions_api
 
 BUILTIN_TRAINER = "ftsup.trainer.gpt2"
 _HELPER_MODULES = ["ftsup.trainer.processes.store", "ftsup.trainer.processes.writer"]
 _RANK_MODULES = ["ftsup.trainer.processes.rank", "numpy.random"]
-_BUILTIN_MODULES = ["torch._dynamo", "ftsup.trainer.runtime.job", f"{BUILTIN_TRAINER}.train"]
+# Every optimizer imports the first.
+_API_MODULES = ["torch._dynamo", "ftsup.trainer.runtime.job"]
+_BUILTIN_MODULES = [*_API_MODULES, f"{BUILTIN_TRAINER}.train"]
 # Tearing the store down takes a core for a moment, which the recovery has better use for.
 _STORE_LINGERS_S = 1.0
 # For so long after a rank's end its pid cannot plausibly belong to a stranger.
@@ -64,6 +67,11 @@ class Generations:
         self._kills_seen = out_of_memory_kills()
         modules = _HELPER_MODULES + (_RANK_MODULES + _BUILTIN_MODULES if config.builtin else [])
         role = ForkServerRole(modules, test_cuda=config.builtin and config.device == "cuda")
+        if not (config.builtin or config.preload or config.standby == "off") and mentions_api(
+            config
+        ):
+            # While the first ranks start, so that a standby can follow their first steps.
+            role.likely_modules = list(_API_MODULES)
         self.helpers = self._server(role)
         self._rank_server: ForkServer | None = None
         if config.builtin:

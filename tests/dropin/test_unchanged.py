@@ -46,12 +46,14 @@ def test_a_standby_has_imported_torch_and_what_preload_names(run, preload):
     script = run.script("""
         import sys, time
         print("had", [name for name in ("torch", "wave") if name in sys.modules])
-        import ftsup
+        import ftsup, torch._dynamo
         for step in ftsup.init().steps(10**9):
             time.sleep(0.02)
     """)
     run.start(*run.config(preload=preload), script)
     run.wait_for("standby_changed", state="ready")
+    owners = [process.environ().get("FTSUP_OWNER", "") for process in run.processes()]
+    assert sum(owner.endswith("server") for owner in owners) == 1 + bool(preload)
     os.kill(run.rank_pids()[0], signal.SIGKILL)
     run.wait_for("training_started", 2)
     said = [(run.dir / f"logs/gen-00{n}/rank-0.log").read_text().splitlines()[0] for n in (0, 1)]

@@ -46,6 +46,8 @@ def serve(launch: Launch) -> Launch:
                 break
             if fd is not None:
                 os.close(fd)
+            while role.likely_modules:
+                _import(role.likely_modules.pop())
     except (EOFError, ConnectionError):
         os._exit(0)
     signal.set_wakeup_fd(-1)
@@ -72,14 +74,18 @@ def _preload(role: ForkServerRole) -> None:
 
     _change_environment(role.later_environment)
     for name in role.modules:
-        try:
-            importlib.import_module(name)
-        except Exception as error:
-            # A child that needs the module will meet the error itself.
-            with suppress(OSError):
-                print(f"{name} is not imported ahead: {error!r}", file=sys.stderr)
+        _import(name)
     changed = (role.environment.keys() | role.later_environment.keys()) - _SET_BY_IMPORTS
     _change_environment({name: cold.get(name) for name in changed})
+
+
+def _import(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        # A child that needs the module will meet the error itself.
+        with suppress(OSError):
+            print(f"{name} is not imported ahead: {error!r}", file=sys.stderr)
 
 
 def _change_environment(changes: dict[str, str | None]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import time
 from importlib.machinery import PathFinder
 
@@ -20,8 +21,9 @@ _HEAVY_MODULES = (
     "torch._inductor.compile_fx",
     "ftsup.trainer.runtime.job",
 )
-# What torch's later imports read, less what those imports set themselves.
+# What torch's later imports read.
 _TORCH_PREFIXES = ("TORCH", "PYTORCH")
+_COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 # A script that runs no collective and no step is taken to be under way after this.
 _UNSEEN_START_S = 15.0
 # One that has imported nothing for so long is taken to have all that it needs.
@@ -51,6 +53,9 @@ class ImportWatch:
         if self._at_import is None or self._has_another_torch():
             return
         later = _changes(self._at_import, dict(os.environ))
+        if (later.get(_COMPILE_CACHE) or "").startswith(f"{tempfile.gettempdir()}/torchinductor_"):
+            # That is torch's own default, which a fork server's imports set as well.
+            del later[_COMPILE_CACHE]
         agent.link.send(
             TorchImported(
                 _changes(self._at_start, self._at_import),
