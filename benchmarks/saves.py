@@ -30,7 +30,6 @@ _FIRST = {
     "first_sync": "dcp.save: stall",
     "first_async": "dcp.async_save: stall",
     "first_ours": "ftsup: stall",
-    "ours_after_crash": "ftsup: stall, first after a crash",
     "first_async_usable": "dcp.async_save: usable",
     "first_committed_idle": "ftsup: committed, while the standby starts",
 }

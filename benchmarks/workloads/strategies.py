@@ -25,7 +25,9 @@ class Run:
         )
         self._trainer.warm_up()
         # What the warm-up leaves in Adam's moments depends on the number of ranks.
-        self._trainer.optimizer.state.clear()
+        for state in self._trainer.optimizer.state.values():
+            for tensor in state.values():
+                tensor.zero_()
         self.found = Found(layers=self._trainer.recipe.shape.n_layer + 1)
 
     def take_turn(self) -> None:
