@@ -35,7 +35,7 @@ soak-busy: .venv/.dev
 
 bench: .venv/.runtime
 	$(BIN)/python benchmarks/recovery.py
-	$(BIN)/python benchmarks/replay.py
+	$(BIN)/python -m benchmarks long_log
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ftsup needs Python 3.11 or newer: make PYTHON=python3.11")'

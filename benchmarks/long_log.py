@@ -2,7 +2,7 @@
 
 The logs are synthetic. The real commands are timed from outside, the dashboard in a
 pseudo-terminal of 200 by 60. A log is "cached" as its supervisor leaves it at worst, with the
-fold cache almost 2 MB behind, and "bare" as when it has been copied out of its run.
+fold cache almost 0.5 MB behind, and "bare" as when it has been copied out of its run.
 """
 
 import fcntl
@@ -195,24 +195,17 @@ def targets(result: dict[str, Any]) -> Iterator[Target]:
 
 
 def plot(result: dict[str, Any], figure: Figure) -> None:
-    panels = {
-        "ftsup status (s)": ("status_bare_s", "status_cached_s"),
-        "Replay (s)": ("indexed_s", "first_screen_s", "slowest_seek_s"),
-        "Replay's memory (MB)": ("peak_mb",),
-    }
-    lengths = [int(steps) for steps in result]
-    for axes, (title, keys) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-        for key in keys:
-            name, limit = MEASURES[key]
-            label = name.removeprefix("replay: ").removeprefix("first `ftsup status`, ")
-            medians = [each[key]["median"] for each in result.values()]
-            (line,) = axes.loglog(lengths, medians, "o-", label=label)
-            if limit is not None:
-                axes.plot(TARGET_STEPS, limit, "_", markersize=24, color=line.get_color())
-        axes.set_xticks(LENGTHS, ["100k", "1M"])
-        axes.xaxis.set_minor_formatter("")
-        axes.set(title=title, xlabel="Steps in the log")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("")
-        axes.legend(loc="upper left")
-    figure.suptitle("Reading a long log; dashes are the limits for 1M steps")
+    keys = [key for key in MEASURES if key.endswith("_s")]
+    axes, height = figure.subplots(), 0.8 / len(result)
+    for index, (steps, each) in enumerate(result.items()):
+        rows = [row - 0.4 + (index + 0.5) * height for row in range(len(keys))]
+        medians = [each[key]["median"] for key in keys]
+        bars = axes.barh(rows, medians, height, label=f"{int(steps):,} steps", log=True)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
+    limits = {row: limit for row, key in enumerate(keys) if (limit := MEASURES[key][1])}
+    axes.plot(list(limits.values()), list(limits), "k|", markersize=20, label="limit at 1M steps")
+    axes.set_yticks(range(len(keys)), [MEASURES[key][0].replace("`", "") for key in keys])
+    axes.set(title="Reading a long log", xlabel="Seconds", xlim=(0.03, 30))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    axes.legend(loc="upper right")

@@ -16,8 +16,8 @@ from typing import Any
 from ftsup.protocol.fold import RunState
 from ftsup.protocol.rundir import replace_file
 
-MIN_BYTES = 2 << 20
-"""Less than this folds in the time that Python takes to start."""
+MIN_BYTES = 1 << 19
+"""Less than this folds in about 10 ms."""
 
 _SAMPLE_BYTES = 1 << 16
 _HEAD = struct.Struct("<16sQQQ")
