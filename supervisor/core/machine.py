@@ -4,16 +4,17 @@
 move that has become possible. So no input has to be expected in any particular stage.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ftsup.protocol import events as ev
 from ftsup.protocol import messages as msg
-from ftsup.protocol.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_STOPPED
-from ftsup.protocol.text import count, name_ranks
+from ftsup.protocol.errors import EXIT_FAILED, EXIT_STOPPED
+from ftsup.protocol.text import name_ranks
 from ftsup.protocol.units import format_duration
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.core.devices import Devices
+from ftsup.supervisor.core.ender import Ender, Ending
 from ftsup.supervisor.core.finding import Finding
 from ftsup.supervisor.core.intake import Intake
 from ftsup.supervisor.core.ledger import Ledger
@@ -27,14 +28,6 @@ from ftsup.supervisor.core.starter import Starter
 from ftsup.supervisor.core.watch import Watch
 
 _DEVICE_CHECK_S = 10.0
-
-
-@dataclass(frozen=True)
-class Ending:
-    state: str
-    exit_code: int
-    reason: str
-    saves: bool = True
 
 
 class Machine:
@@ -55,9 +48,7 @@ class Machine:
         self._entered_at = 0.0
         self._began_at: float | None = None
         self._restart = Restart()
-        self._ending: Ending | None = None
-        self._stop: tuple[inputs.StopRequested, float] | None = None
-        self._shutting_down = False
+        self._ender = Ender(self._parts, self._standby)
         self._promotions = 0
 
     @property
@@ -95,7 +86,7 @@ class Machine:
                 self._request_stop(happened)
             case inputs.NoRestorePoint():
                 self._intake.finding_point = False
-                self._end(Ending("failed", EXIT_FAILED, happened.problem, saves=False))
+                self._ender.end(Ending("failed", EXIT_FAILED, happened.problem, saves=False))
             case _:
                 self._intake.take(happened)
         while self._began_at is not None and self._advance():
@@ -135,12 +126,7 @@ class Machine:
 
     def _advance(self) -> bool:
         """Make one move, if any is possible."""
-        if self._saver.has_given_up and (self._ending is None or self._ending.saves):
-            reason = (
-                f"{count(self._saver.failures, 'checkpoint')} in a row could not be written: "
-                f"{self._saver.last_error}. The earlier ones are intact; mend that and resume"
-            )
-            self._end(Ending("failed", EXIT_FAILED, reason, saves=False))
+        self._ender.end_if_saves_fail()
         match self.stage:
             case Stage.WAITING:
                 return self._advance_waiting()
@@ -149,13 +135,13 @@ class Machine:
                 return self._advance_running(self.live)
             case Stage.KILLING:
                 return self._advance_killing()
-            case Stage.COMMITTING:
-                return self._advance_committing()
+            case Stage.COMMITTING if self._ender.conclude(self._in_stage_s):
+                self._move(Stage.ENDED)
         return False
 
     def _advance_waiting(self) -> bool:
         intake, restart = self._intake, self._restart
-        if self._ending is not None:
+        if self._ender.ending is not None:
             return self._commit()
         if intake.checked is None and self._in_stage_s < _DEVICE_CHECK_S:
             return False
@@ -165,7 +151,7 @@ class Machine:
         if busy or self._in_stage_s < restart.delay_s:
             return False
         if problem := self._devices.review(intake.checked or inputs.DevicesChecked()):
-            self._end(Ending("stopped", EXIT_STOPPED, problem))
+            self._ender.end(Ending("stopped", EXIT_STOPPED, problem))
             return True
         devices = self._devices.in_use
         if self._standby.generation and self._standby.generation.devices != devices:
@@ -191,7 +177,7 @@ class Machine:
         return Hints(self._promotions, resuming, saver.protection == "memory")
 
     def _advance_running(self, live: Live) -> bool:
-        if self._ending is None:
+        if self._ender.ending is None:
             self._starter.advance(live)
             if live.finding is not None:
                 found, live.finding = live.finding, None
@@ -199,25 +185,25 @@ class Machine:
                     return self._kill(live)
             else:
                 self._follow(live)
-        if self._ending is None:
+        if self._ender.ending is None:
             return False
         return self._kill(live)
 
     def _follow(self, live: Live) -> None:
         """Nothing is wrong: see whether the job is ending, and else keep a standby."""
         ended = live.loop_ended
-        if ended is not None and not self._shutting_down:
-            self._shut_down("finished" if ended.finished else "stopped")
+        if ended is not None and not self._ender.shutting_down:
+            self._ender.shut_down("finished" if ended.finished else "stopped")
             self._saver.finish("final" if ended.finished else "stop", ended.step)
         failed = any(view.failed and view.left_at is None for view in live.generation.ranks)
-        if live.has_exited and (self._stop or not failed):
-            if live.in_loop and ended is None and self._stop is None:
+        if live.has_exited and (self._ender.stop or not failed):
+            if live.in_loop and ended is None and self._ender.stop is None:
                 self._note_unfinished_loop(live)
-            self._end(self._outcome(live))
-        elif self._stop is not None:
-            if self._out.now > self._stop[1]:
+            self._ender.end(self._ender.outcome(live))
+        elif self._ender.stop is not None:
+            if self._out.now > self._ender.stop_by:
                 self._out.warn("the ranks did not stop in time, and are being killed")
-                self._end(self._outcome(live))
+                self._ender.end(self._ender.outcome(live))
         elif ended is None and (live.generation.steps_finished or live.runs_without_steps):
             tracked = self._saver.tracks_state
             self._standby.maintain(self._devices.in_use, tracked, self._hints(1))
@@ -232,37 +218,35 @@ class Machine:
                 "earlier moment; call job.stop() instead of break"
             )
 
-    def _outcome(self, live: Live | None) -> Ending:
-        ended = live.loop_ended if live else None
-        if self._stop is not None and not (ended and ended.finished):
-            return Ending("stopped", EXIT_STOPPED, self._stop[0].reason)
-        return Ending("finished", EXIT_FINISHED, "the job is done")
-
     def _answer(self, found: Finding, live: Live) -> bool:
         """Decide what a fault leads to. Says whether the generation must go."""
-        if found.kind == "straggler" and (self._config.on_straggler != "restart" or self._stop):
+        if found.kind == "straggler" and (
+            self._config.on_straggler != "restart" or self._ender.stop
+        ):
             self._log_incident(found, "warn")
             return False
         if found.kind == "hang" and live.has_done_its_work:
             self._out.warn(f"the job had done its work, and is ended: {found.evidence}")
-            self._end(self._outcome(live))
+            self._ender.end(self._ender.outcome(live))
             return True
         is_rollback = found.kind in ("nan", "spike")
         self._saver.held |= is_rollback
-        if self._stop is not None and found.kind != "spike":
+        if self._ender.stop is not None and found.kind != "spike":
             # Ranks die in many ways when a signal reaches them all.
             if found.kind != "crash":
                 self._log_incident(found, "stop")
-            self._end(self._outcome(live))
+            self._ender.end(self._ender.outcome(live))
             return True
         crowded = found.cause in ("out_of_memory", "oom_killer") and self._standby.is_hot
         decision = self._policy.decide(found, crowded, self._saver.checkpoints)
-        if isinstance(decision, GiveUp) or self._stop is not None:
+        if isinstance(decision, GiveUp) or self._ender.stop is not None:
             self._log_incident(found, "fail" if isinstance(decision, GiveUp) else "stop")
-            ending = self._outcome(live)
+            ending = self._ender.outcome(live)
             if isinstance(decision, GiveUp):
                 ending = Ending("failed", decision.exit_code, decision.reason)
-            self._end(Ending(ending.state, ending.exit_code, ending.reason, found.kind != "spike"))
+            self._ender.end(
+                Ending(ending.state, ending.exit_code, ending.reason, found.kind != "spike")
+            )
             return True
         self._log_incident(found, "restart")
         if crowded:
@@ -275,7 +259,7 @@ class Machine:
         if not is_rollback and self._starter.point is None:
             decision = replace(self._restart, delay_s=decision.delay_s)
         self._restart = decision
-        self._shutting_down = False
+        self._ender.shutting_down = False
         self._devices.note_fault(found)
         self._saver.interval.note_fault()
         self._check_devices()
@@ -306,42 +290,7 @@ class Machine:
             self._out.emit(do.CheckDevices())
 
     def _request_stop(self, request: inputs.StopRequested) -> None:
-        live, out = self.live, self._out
-        if request.now:
-            self._end(Ending("stopped", EXIT_STOPPED, request.reason, saves=False))
-            out.emit(do.AbortWrite())
-        if request.now or self._stop is not None:
-            return
-        protection, grace_s = self._saver.protection, self._config.grace_s
-        # With snapshots, half the grace is kept for the writer, should the ranks not stop.
-        self._stop = request, out.now + (grace_s / 2 if protection == "memory" else grace_s)
-        out.tell(f"stopping: {request.reason}")
-        self._standby.discard()
-        if self._ending is not None:
-            return
-        if self.stage is not Stage.RUNNING or live is None:
-            self._end(self._outcome(None))
-        elif self._saver.tracks_state and live.in_loop:
-            live.forget_signals()
-            out.emit(do.Send(live.generation.number, None, msg.StopSoon()))
-        elif live.in_loop or not (live.generation.uses_api or self._config.builtin):
-            # The script looks after its own state, so it gets the signal, as under torchrun.
-            out.emit(do.Signal(live.generation.number, request.signal))
-        else:
-            self._end(self._outcome(None))
-
-    def _shut_down(self, reason: str) -> None:
-        self._standby.discard()
-        if not self._shutting_down:
-            self._shutting_down = True
-            self._out.log(ev.ShutdownStarted(self._out.now, reason))
-
-    def _end(self, ending: Ending) -> None:
-        if self._ending is None or not ending.saves:
-            self._ending = ending
-            self._shut_down(ending.state)
-        if not ending.saves:
-            self._saver.abandon(f"the run has ended: {ending.reason}")
+        self._ender.request_stop(request, self.live if self.stage is Stage.RUNNING else None)
 
     def _kill(self, live: Live) -> bool:
         live.condemned = True
@@ -362,40 +311,9 @@ class Machine:
                 "Look for a stuck driver or file system, then resume"
             )
             self._out.warn(reason)
-            self._end(Ending("failed", EXIT_FAILED, reason))
-        return self._commit() if self._ending is not None else self._move(Stage.WAITING)
+            self._ender.end(Ending("failed", EXIT_FAILED, reason))
+        return self._commit() if self._ender.ending is not None else self._move(Stage.WAITING)
 
     def _commit(self) -> bool:
-        assert self._ending is not None
-        rollback_pending = self._restart.at_most is not None and self._starter.point is None
-        if self._saver.held and (rollback_pending or self._config.spike_factor is not None):
-            self._saver.abandon("the run ended before its rollback")
-        elif self._ending.saves:
-            self._saver.held = False
-            self._saver.finish("final" if self._ending.state == "finished" else "stop", None)
+        self._ender.begin_commit(self._restart.at_most is not None and self._starter.point is None)
         return self._move(Stage.COMMITTING)
-
-    def _advance_committing(self) -> bool:
-        assert self._ending is not None
-        saver, ending, out = self._saver, self._ending, self._out
-        out_of_grace = self._stop is not None and self._in_stage_s > self._config.grace_s
-        unsaved = not saver.is_done or (saver.committed or 0) < saver.final_step
-        if saver.is_writing and ending.saves:
-            return False
-        if not (
-            saver.is_done or saver.is_stuck or not ending.saves or (out_of_grace and saver.failures)
-        ):
-            return False
-        if ending.saves and unsaved and ending.state == "finished":
-            reason = (
-                f"the last checkpoint could not be written: {saver.last_error}. Resume to redo it"
-            )
-            ending = Ending("failed", EXIT_FAILED, reason)
-        saver.abandon(f"the run has ended: {ending.reason}")
-        tracked = saver.tracks_state
-        step = (saver.committed or 0) if tracked else None
-        digest = saver.state_digest if tracked and saver.checkpoints else None
-        out.log(ev.RunEnded(out.now, ending.state, ending.exit_code, ending.reason, step, digest))
-        out.emit(do.Exit(ending.exit_code))
-        self._move(Stage.ENDED)
-        return False
