@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.bench import Bench, Table, Target, ranged, spread
 from benchmarks.once import run_once, torchrun
@@ -118,11 +119,13 @@ def plot(result: Result, figure: Figure) -> None:
                 for key in ("median", "min", "max")
             )
             colour = _COLOURS.get(label, "grey")
-            axes.plot(sizes, middle, "o-" if label in _COLOURS else "--", c=colour, label=label)
+            axes.plot(sizes, middle, "o-" if label in _COLOURS else ".--", c=colour, label=label)
             axes.vlines(sizes, low, high, colors=colour)
         axes.set(title=title, xscale="log", yscale="log", xlabel="state", ylabel="seconds")
         axes.set_xticks(sizes, list(result))
         axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")

@@ -125,7 +125,7 @@ def plot(result: Result, figure: Figure) -> None:
         if count == 1:
             gaps.plot(way["loss_gaps"], c=colours[strategy], label=strategy, linewidth=1)
     steps.invert_yaxis()
-    steps.margins(x=0.2)
+    steps.margins(x=0.3)
     steps.set(title="Step time, and its ratio to DDP's", xlabel="ms")
     gaps.set_yscale("symlog", linthresh=1e-7)
     gaps.set(title="Loss gap to one rank, 1 micro-batch", xlabel="step", ylim=(0, None))
