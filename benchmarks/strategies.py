@@ -69,7 +69,8 @@ def _launch(bench: Bench, ranks: int, ways: list[tuple[str, int]]) -> dict[tuple
 
 def _find(result: Result, strategy: str, micro_batches: int) -> Result:
     wanted = strategy, micro_batches
-    return next(way for way in result["ways"] if (way["strategy"], way["micro_batches"]) == wanted)
+    ways: list[Result] = result["ways"]
+    return next(way for way in ways if (way["strategy"], way["micro_batches"]) == wanted)
 
 
 def _to_ddp(result: Result, way: Result) -> float:

@@ -34,9 +34,10 @@ class CommunicationProfile:
     def stop(self) -> dict[str, float]:
         self._wait()
         self._profile.stop()
-        assert self._profile.profiler is not None
+        recorded = self._profile.profiler and self._profile.profiler.kineto_results
+        assert recorded is not None
         # `events()` would build a tree of them, which takes several times as long as the step.
-        events = self._profile.profiler.kineto_results.events()
+        events = recorded.events()
         del self._profile
         beginning = next(event for event in events if event.name() == _BEGINNING)
         began_ns, thread = beginning.start_ns(), beginning.start_thread_id()
