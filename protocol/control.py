@@ -1,7 +1,7 @@
 """Requests from the command line and the dashboard to a live supervisor, and their client."""
 
 import time
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -29,6 +29,7 @@ class Stop(Request):
 
     now: bool = False
     """Kill the ranks and do not wait for a checkpoint."""
+    reason: str = "`ftsup stop`"
 
 
 class Inject(Request):
@@ -36,7 +37,16 @@ class Inject(Request):
     rank: int
 
 
-AnyRequest = GetStatus | Save | Stop | Inject
+class Copy(Request):
+    """News from the process that copies checkpoints to where they outlast the host."""
+
+    state: Literal["begun", "durable", "failed", "given_up"]
+    step: int | None = None
+    seconds: float | None = None
+    problem: str = ""
+
+
+AnyRequest = GetStatus | Save | Stop | Inject | Copy
 
 
 class Reply(msgspec.Struct, tag=True):
@@ -117,6 +127,11 @@ def ask(run: RunDir, request: Request, expect: type[R], timeout_s: float | None 
                     "it may be suspended, or belong to another user"
                 )
         reply = msgspec.msgpack.decode(socket.recv(), type=AnyReply)
+    return expected(reply, expect)
+
+
+def expected(reply: Reply, expect: type[R]) -> R:
+    """Raises what a refusal stands for."""
     if isinstance(reply, Refused):
         raise (UsageError if reply.wrong_usage else FtsupError)(reply.reason)
     if not isinstance(reply, expect):

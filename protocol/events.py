@@ -39,6 +39,8 @@ class SupervisorStarted(Event):
     max_restarts: int | None = None
     settings: dict[str, Any] = {}
     """The config, less paths, arguments and commands."""
+    container: int | None = None
+    """On Modal, which of the run's containers this is, from 1."""
 
 
 class Placement(msgspec.Struct, array_like=True, gc=False):
@@ -195,6 +197,14 @@ class CheckpointCommitted(Event):
     state_digest: str | None = None
 
 
+class CheckpointDurable(Event):
+    """A copy now outlasts the host. Only where the run directory does not, as on Modal."""
+
+    step: int
+    copy_s: float | None = None
+    """From the start of the copy until it was safe. None if the host was lost before it told."""
+
+
 class CheckpointFailed(Event):
     step: int | None
     error: str
@@ -203,7 +213,7 @@ class CheckpointFailed(Event):
 class CheckpointRemoved(Event):
     step: int
     reason: str
-    """`pruned`, `retired` by a rollback, or `damaged`."""
+    """`pruned`, `retired` by a rollback, `damaged`, or `lost` with its container."""
 
 
 class IntervalChanged(Event):
@@ -254,6 +264,7 @@ AnyEvent = (
     | DeviceEvicted
     | StandbyChanged
     | CheckpointCommitted
+    | CheckpointDurable
     | CheckpointFailed
     | CheckpointRemoved
     | IntervalChanged

@@ -79,6 +79,8 @@ class RunState(Copyable):
         self.commits: list[ev.CheckpointCommitted] = []
         """Every commit there has been; `checkpoints` holds those that are still on disk."""
         self.checkpoints: dict[int, ev.CheckpointCommitted] = {}
+        self.durable: ev.CheckpointDurable | None = None
+        """The checkpoint from which a new container would go on."""
         self.skipped_steps: list[int] = []
         self.last_rollback: int | None = None
         self.evictions: list[ev.DeviceEvicted] = []
@@ -284,6 +286,8 @@ class RunState(Copyable):
             case ev.CheckpointCommitted():
                 self.commits.append(event)
                 self.checkpoints[event.step] = event
+            case ev.CheckpointDurable():
+                self.durable = event
             case ev.CheckpointRemoved():
                 self.checkpoints.pop(event.step, None)
             case ev.IntervalChanged():

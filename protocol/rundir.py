@@ -10,6 +10,8 @@ import msgspec
 from ftsup.protocol.errors import UsageError
 
 RUNS = Path("runs")
+MIRRORS = RUNS / "modal"
+"""Copies of runs that are on Modal."""
 
 
 class Holder(msgspec.Struct):
@@ -73,6 +75,11 @@ class RunDir:
     @property
     def holder_file(self) -> Path:
         return self.path / "supervisor.json"
+
+    @property
+    def modal_file(self) -> Path:
+        """Only in the copy of a run that is on Modal."""
+        return self.path / "modal.json"
 
     def generation_logs(self, generation: int) -> Path:
         return self.logs / f"gen-{generation:03d}"

@@ -70,6 +70,10 @@ class Summary(msgspec.Struct, kw_only=True):
     checkpoint_interval: str | None
     skipped_steps: list[int]
     incidents: list[IncidentSummary]
+    container: int | None = None
+    """This and the next two are None unless the run is on Modal."""
+    durable_step: int | None = None
+    durable_age_s: float | None = None
 
 
 def summarize(run: RunState, alive: bool) -> Summary:
@@ -124,6 +128,9 @@ def summarize(run: RunState, alive: bool) -> Summary:
         checkpoint_interval=run.interval.why if run.interval else None,
         skipped_steps=list(run.skipped_steps),
         incidents=[summarize_incident(run, incident) for incident in run.incidents],
+        container=started.container if started else None,
+        durable_step=run.durable.step if run.durable else None,
+        durable_age_s=now - run.durable.t if run.durable else None,
     )
 
 

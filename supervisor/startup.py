@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -19,6 +20,15 @@ from ftsup.supervisor.host.gpus import Gpu
 from ftsup.supervisor.store.catalog import newest_manifest, scan
 
 
+class Succession(msgspec.Struct):
+    """What a supervisor in one of Modal's containers knows of the containers before it."""
+
+    container: int
+    restarts: int = 0
+    loss: tuple[str, str] | None = None
+    """The cause and the evidence, unless the last container ended as planned."""
+
+
 class Startup(msgspec.Struct):
     run_dir: str
     """Absolute."""
@@ -28,6 +38,7 @@ class Startup(msgspec.Struct):
     identity: dict[str, str]
     code: dict[str, str]
     notices: list[str]
+    succession: Succession | None = None
 
 
 def spare_devices(startup: Startup) -> tuple[int, ...]:
@@ -61,6 +72,7 @@ def opening_event(startup: Startup, host: str, now: float) -> SupervisorStarted:
         max_retries=config.max_retries,
         max_restarts=config.max_restarts,
         settings=settings,
+        container=startup.succession.container if startup.succession else None,
     )
 
 
@@ -69,11 +81,14 @@ def read_history(run: RunDir) -> RunState:
     return fold_log(run.events, keep_metrics=False) if has_log else RunState(keep_metrics=False)
 
 
-def past_of(run: RunDir, history: RunState) -> Past:
+def past_of(run: RunDir, history: RunState, succession: Succession | None = None) -> Past:
     manifest = newest_manifest(run)
     kinds = [each.opened.kind for each in history.incidents if each.opened.action != "warn"]
     was_lost = history.started is not None and history.ended is None
-    return Past(
+    if succession is not None and succession.loss is not None:
+        # A container that was preempted has said goodbye, and is lost all the same.
+        was_lost = history.started is not None
+    past = Past(
         next_generation=_next_generation(run, history),
         step=history.step,
         reports_steps=history.reports_steps,
@@ -86,7 +101,11 @@ def past_of(run: RunDir, history: RunState) -> Past:
         host_losses=kinds.count("lost_host") + was_lost,
         other_faults=len(kinds) - kinds.count("lost_host"),
         lost_at=history.timeline.end if was_lost else None,
+        restarts=succession.restarts if succession else 0,
     )
+    if succession is None or succession.loss is None:
+        return past
+    return replace(past, loss_cause=succession.loss[0], loss_evidence=succession.loss[1])
 
 
 def _next_generation(run: RunDir, history: RunState) -> int:

@@ -16,13 +16,15 @@ _HEAD_BYTES = 200
 
 
 @dataclass(frozen=True)
-class _Contact:
+class Contact:
     """The outcome of the last attempt to reach the supervisor."""
 
     alive: bool
     status: control.Status | None = None
     received_at: float = 0.0
     problem: str | None = None
+    note: str | None = None
+    """Shown even if the log says that the run has ended."""
 
 
 class Live(Source):
@@ -31,7 +33,7 @@ class Live(Source):
     def __init__(self, run_dir: RunDir) -> None:
         super().__init__(run_dir.events)
         self._dir = run_dir
-        self._contact = self._shown = _Contact(run_dir.is_live())
+        self._contact = self._shown = self._first_contact()
         self._problem: str | None = None
         self._open()
         self._loading = self._read_block()
@@ -39,6 +41,9 @@ class Live(Source):
             require_events(self._run, self.log)
         self._closed = threading.Event()
         threading.Thread(target=self._poll, name="status", daemon=True).start()
+
+    def _first_contact(self) -> Contact:
+        return Contact(self._dir.is_live())
 
     def _open(self) -> None:
         self._run, self._reader = open_fold(self.log)
@@ -65,8 +70,7 @@ class Live(Source):
         self._problem = None
         try:
             head = self._reader.file.read(0, _HEAD_BYTES)
-            if not head.startswith(self._head):
-                # The directory was emptied, and another run has started in it.
+            if self._was_replaced(head):
                 self._open()
             self._head = head
             return all(self._read_block() for _ in range(blocks))
@@ -74,12 +78,16 @@ class Live(Source):
             self._problem = str(error)
             return False
 
+    def _was_replaced(self, head: bytes) -> bool:
+        """As when the directory was emptied, and another run has started in it."""
+        return not head.startswith(self._head)
+
     def frame(self) -> Frame:
         contact, run = self._shown, self._run
         status = None if self._loading or run.ended else contact.status
         if status is not None:
             run = run.at(status.now + time.monotonic() - contact.received_at)
-        notices = [self._problem, None if run.ended else contact.problem]
+        notices = [self._problem, None if run.ended else contact.problem, contact.note]
         notices += self._reader.omissions.notices(growing=contact.alive)
         mode = "LIVE" if contact.alive and not run.ended else "NOT RUNNING"
         if self._loading:
@@ -98,31 +106,36 @@ class Live(Source):
             if self._closed.wait(POLL_S * (1 + ranks // 256)):
                 return
 
-    def _reach(self) -> _Contact:
+    def _reach(self) -> Contact:
         holder = self._dir.holder()
         if holder is not None and not holder.is_here():
-            return _Contact(True, problem=f"runs on {holder.host}; from here only its log is seen")
+            return Contact(True, problem=f"runs on {holder.host}; from here only its log is seen")
         if holder is None or not holder.is_alive():
-            return _Contact(False)
+            return Contact(False)
         try:
             request = control.GetStatus(with_summary=False)
             status = control.ask(self._dir, request, control.Status, ANSWER_TIMEOUT_S)
         except Exception as error:  # The log is worth showing whatever is wrong with the socket.
             alive = self._dir.is_live()
-            return _Contact(alive, problem=str(error) if alive else None)
-        return _Contact(True, status, time.monotonic())
+            return Contact(alive, problem=str(error) if alive else None)
+        return Contact(True, status, time.monotonic())
+
+    def _ask(
+        self, request: control.AnyRequest, expect: type[control.R], timeout_s: float | None = 10.0
+    ) -> control.R:
+        return control.ask(self._dir, request, expect, timeout_s)
 
     # These three wait for the supervisor, and return what to tell the user.
 
     def inject(self, kind: str, rank: int) -> str:
-        control.ask(self._dir, control.Inject(kind=kind, rank=rank), control.Accepted)
+        self._ask(control.Inject(kind=kind, rank=rank), control.Accepted)
         # The others show in the waterfall at once, which a message would cover.
         return f"Injected {kind} into rank {rank}" if kind in ("slow", "torn") else ""
 
     def save(self) -> str:
-        saved = control.ask(self._dir, control.Save(), control.Saved, timeout_s=None)
+        saved = self._ask(control.Save(), control.Saved, timeout_s=None)
         return f"Checkpoint {saved.step:,} is committed"
 
     def stop(self) -> str:
-        control.ask(self._dir, control.Stop(), control.Accepted)
+        self._ask(control.Stop(), control.Accepted)
         return "Saving, then stopping"

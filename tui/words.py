@@ -174,6 +174,9 @@ def _routine(event: ev.Event) -> tuple[str, str, str]:
         case ev.CheckpointCommitted():
             size = f"{format_bytes(event.bytes)} in {duration(event.write_s)}"
             return CHECKPOINT, "text", f"checkpoint {event.step:,} committed, {size}"
+        case ev.CheckpointDurable():
+            took = "" if event.copy_s is None else f", copied in {duration(event.copy_s)}"
+            return CHECKPOINT, "text", f"checkpoint {event.step:,} is durable{took}"
         case ev.RunEnded():
             return "✔", "good", f"finished: {event.reason}"
         case ev.Notice():
@@ -184,7 +187,8 @@ def _routine(event: ev.Event) -> tuple[str, str, str]:
 def _detail(event: ev.Event) -> str:
     match event:
         case ev.SupervisorStarted():
-            return f"supervisor started: {event.job}"
+            where = "" if event.container is None else f" in container {event.container}"
+            return f"supervisor started{where}: {event.job}"
         case ev.GenerationStarted():
             how = "started" if event.standby == "off" else f"promoted from {event.standby} standby"
             return f"generation {event.generation} {how}, {count(len(event.ranks), 'rank')}"

@@ -2,7 +2,19 @@
 
 import typer
 
-from ftsup.cli import checkpoints, control, data, doctor, launch, logs, model, plan, trials, view
+from ftsup.cli import (
+    checkpoints,
+    control,
+    data,
+    doctor,
+    launch,
+    logs,
+    modal,
+    model,
+    plan,
+    trials,
+    view,
+)
 
 app = typer.Typer(
     help="Supervise a PyTorch job, and recover from a crashed or hung rank in about one step.",
@@ -34,3 +46,4 @@ ckpt.command("list")(checkpoints.list_checkpoints)
 ckpt.command()(checkpoints.verify)
 ckpt.command()(model.export)
 app.add_typer(data.app, name="data")
+app.add_typer(modal.app, name="modal")

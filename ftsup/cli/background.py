@@ -37,7 +37,7 @@ def start_daemon(wishes: Wishes, as_json: bool) -> int:
         while True:
             has_exited = daemon.poll() is not None
             follower.catch_up()
-            if has_exited or (follower.events_seen and _is_training(follower.state)):
+            if has_exited or (follower.events_seen and is_training(follower.state)):
                 break
             time.sleep(_POLL_S)
     except KeyboardInterrupt:
@@ -81,7 +81,7 @@ def spawn_daemon(
     return daemon
 
 
-def _is_training(state: RunState) -> bool:
+def is_training(state: RunState) -> bool:
     """A job that reports steps has shown that it works only once it has done one."""
     if state.activity != "training" or state.started is None:
         return False

@@ -8,6 +8,16 @@ import typer
 from ftsup.cli.common import JsonOption, RunArgument, print_json, say
 
 _POLL_S = 0.05
+KindArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="KIND",
+        help="crash, exception, hang, deadlock, gil, desync, slow, nan, torn or container.",
+    ),
+]
+RankOption = Annotated[int, typer.Option(metavar="R", help="The rank that suffers it.")]
+WaitOption = Annotated[bool, typer.Option(help="Wait for the recovery, and show it.")]
+NowOption = Annotated[bool, typer.Option("--now", help="Kill the ranks, and save nothing.")]
 
 
 def status(run: RunArgument = None, as_json: JsonOption = False) -> None:
@@ -61,7 +71,7 @@ def save(run: RunArgument = None, as_json: JsonOption = False) -> None:
 
 def stop(
     run: RunArgument = None,
-    now: Annotated[bool, typer.Option("--now", help="Kill the ranks, and save nothing.")] = False,
+    now: NowOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Save a run and stop it. The same --run-dir resumes it."""
@@ -94,16 +104,10 @@ def stop(
 
 
 def inject(
-    kind: Annotated[
-        str,
-        typer.Argument(
-            metavar="KIND",
-            help="crash, exception, hang, deadlock, gil, desync, slow, nan, torn or container.",
-        ),
-    ],
+    kind: KindArgument,
     run: RunArgument = None,
-    rank: Annotated[int, typer.Option(metavar="R", help="The rank that suffers it.")] = 0,
-    wait: Annotated[bool, typer.Option(help="Wait for the recovery, and show it.")] = True,
+    rank: RankOption = 0,
+    wait: WaitOption = True,
     as_json: JsonOption = False,
 ) -> None:
     """Cause a fault in a live run, to see it found and survived."""

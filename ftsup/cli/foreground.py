@@ -16,7 +16,7 @@ from ftsup.protocol.launch import STOP_SIGNALS
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.summary import summarize
 from ftsup.supervisor.shell.daemon import Supervisor
-from ftsup.supervisor.startup import read_history
+from ftsup.supervisor.startup import Startup, read_history
 
 _REFRESH_S = 0.1
 # Where there is no script to echo, only progress is shown, and waking less saves CPU.
@@ -28,6 +28,10 @@ def run_here(wishes: Wishes, as_json: bool) -> int:
     startup = prepare(wishes)
     if isinstance(startup, AlreadyFinished):
         return report_finished(startup, as_json)
+    return supervise(startup, as_json)
+
+
+def supervise(startup: Startup, as_json: bool) -> int:
     run = RunDir(Path(startup.run_dir))
     follower = Follower(run, quiet=as_json, progress=True, config=startup.config)
     ended = threading.Event()

@@ -28,12 +28,12 @@ def inject_and_watch(kind: str, rank: int, name: str | None, wait: bool, as_json
     # A torn write shows only at the next checkpoint, and is no incident.
     if wait and kind != "torn":
         deadline = time.monotonic() + _PATIENCE_S
-        while run.is_live() and not _is_settled(incident) and time.monotonic() < deadline:
+        while run.is_live() and not is_settled(incident) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
             follower.catch_up()
             incident = next((each for each in state.incidents[earlier:] if each.injected), None)
         follower.catch_up()
-        if run.is_live() and not _is_settled(incident):
+        if run.is_live() and not is_settled(incident):
             follower.say("it is not over yet; follow it with `ftsup status` or `ftsup tui`")
     else:
         follower.say(f"injected on rank {rank}: {FAULT_KINDS[kind]}")
@@ -42,7 +42,7 @@ def inject_and_watch(kind: str, rank: int, name: str | None, wait: bool, as_json
         print_json({"kind": kind, "rank": rank, "incident": found})
 
 
-def _is_settled(incident: Incident | None) -> bool:
+def is_settled(incident: Incident | None) -> bool:
     if incident is None:
         return False
     return incident.recovered_t is not None or incident.opened.action == "warn"

@@ -24,8 +24,9 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         switches: list[str] = []
         valued: list[str] = []
-        for option in self.get_params(ctx):
-            (switches if getattr(option, "is_flag", False) else valued).extend(option.opts)
+        for each in self.get_params(ctx):
+            names = [*each.opts, *each.secondary_opts]
+            (switches if getattr(each, "is_flag", False) else valued).extend(names)
         ctx.meta[_FLAGS_KEY], args = torchrun.take_flags(args, switches, valued)
         return super().parse_args(ctx, args)
 
@@ -37,7 +38,7 @@ class Command(TyperCommand):
         )
 
 
-def _option(*names: str, metavar: str | None = None, help: str) -> Any:
+def option(*names: str, metavar: str | None = None, help: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
@@ -52,86 +53,86 @@ def launching_command(act: "Callable[[Wishes, bool], int]") -> Callable[..., Non
         ] = None,
         gpus: Annotated[
             int | None,
-            _option("--gpus", metavar="N", help="One rank per GPU; N CPU ranks if there is none."),
+            option("--gpus", metavar="N", help="One rank per GPU; N CPU ranks if there is none."),
         ] = None,
         nproc_per_node: Annotated[
             str | None,
-            _option("--nproc-per-node", "--nproc_per_node", metavar="N", help="As in torchrun."),
+            option("--nproc-per-node", "--nproc_per_node", metavar="N", help="As in torchrun."),
         ] = None,
-        module: Annotated[bool, _option("-m", "--module", help="SCRIPT is a module.")] = False,
+        module: Annotated[bool, option("-m", "--module", help="SCRIPT is a module.")] = False,
         no_python: Annotated[
-            bool, _option("--no-python", "--no_python", help="SCRIPT is any program.")
+            bool, option("--no-python", "--no_python", help="SCRIPT is any program.")
         ] = False,
         device: Annotated[
-            str | None, _option(metavar="auto|cpu|cuda", help="cuda refuses to fall back.")
+            str | None, option(metavar="auto|cpu|cuda", help="cuda refuses to fall back.")
         ] = None,
-        strategy: Annotated[str | None, _option(metavar="ddp|fsdp2", help="[default: ddp]")] = None,
+        strategy: Annotated[str | None, option(metavar="ddp|fsdp2", help="[default: ddp]")] = None,
         model: Annotated[
             str | None,
-            _option(metavar="NAME", help="tiny, gpt2, gpt2-medium, gpt2-large or gpt2-xl."),
+            option(metavar="NAME", help="tiny, gpt2, gpt2-medium, gpt2-large or gpt2-xl."),
         ] = None,
-        steps: Annotated[int | None, _option(metavar="N", help="Steps to train for.")] = None,
-        seed: Annotated[int | None, _option(metavar="N", help="Of weights and data order.")] = None,
+        steps: Annotated[int | None, option(metavar="N", help="Steps to train for.")] = None,
+        seed: Annotated[int | None, option(metavar="N", help="Of weights and data order.")] = None,
         data: Annotated[
             str | None,
-            _option(metavar="PATH", help="Text or token shards. Default: Python's own library."),
+            option(metavar="PATH", help="Text or token shards. Default: Python's own library."),
         ] = None,
         run_dir: Annotated[
             Path | None,
-            _option(metavar="DIR", help="The same one resumes. Default: a new one under runs/."),
+            option(metavar="DIR", help="The same one resumes. Default: a new one under runs/."),
         ] = None,
         config: Annotated[
-            Path | None, _option(metavar="FILE.toml", help="Settings, which options override.")
+            Path | None, option(metavar="FILE.toml", help="Settings, which options override.")
         ] = None,
         ckpt_every: Annotated[
-            str | None, _option(metavar="auto|STEPS|DURATION", help="[default: auto, Young–Daly]")
+            str | None, option(metavar="auto|STEPS|DURATION", help="[default: auto, Young–Daly]")
         ] = None,
-        keep: Annotated[int | None, _option(metavar="N", help="Checkpoints. [default: 3]")] = None,
+        keep: Annotated[int | None, option(metavar="N", help="Checkpoints. [default: 3]")] = None,
         mtbf: Annotated[
             str | None,
-            _option(metavar="DURATION", help="Expected time between lost hosts. [default: 24h]"),
+            option(metavar="DURATION", help="Expected time between lost hosts. [default: 24h]"),
         ] = None,
         hang_timeout: Annotated[
             str | None,
-            _option(metavar="auto|off|DURATION", help="The limit on a step without progress."),
+            option(metavar="auto|off|DURATION", help="The limit on a step without progress."),
         ] = None,
         standby: Annotated[
             str | None,
-            _option(metavar="auto|hot|warm|off", help="How far the next ranks start in advance."),
+            option(metavar="auto|hot|warm|off", help="How far the next ranks start in advance."),
         ] = None,
         on_nan: Annotated[
-            str | None, _option(metavar="retry|skip|stop", help="[default: retry]")
+            str | None, option(metavar="retry|skip|stop", help="[default: retry]")
         ] = None,
         on_straggler: Annotated[
-            str | None, _option(metavar="warn|restart|ignore", help="[default: warn]")
+            str | None, option(metavar="warn|restart|ignore", help="[default: warn]")
         ] = None,
         max_restarts: Annotated[
             int | None,
-            _option("--max-restarts", "--max_restarts", metavar="N", help="In all. No default."),
+            option("--max-restarts", "--max_restarts", metavar="N", help="In all. No default."),
         ] = None,
         max_retries: Annotated[
-            int | None, _option(metavar="N", help="In a row with no new progress. [default: 3]")
+            int | None, option(metavar="N", help="In a row with no new progress. [default: 3]")
         ] = None,
         min_ranks: Annotated[
-            int | None, _option(metavar="N", help="After losing a GPU, go on with as few as N.")
+            int | None, option(metavar="N", help="After losing a GPU, go on with as few as N.")
         ] = None,
         grace: Annotated[
-            str | None, _option(metavar="DURATION", help="To save after a signal. [default: 25s]")
+            str | None, option(metavar="DURATION", help="To save after a signal. [default: 25s]")
         ] = None,
         time_limit: Annotated[
-            str | None, _option(metavar="DURATION", help="Save and exit 75 after this long.")
+            str | None, option(metavar="DURATION", help="Save and exit 75 after this long.")
         ] = None,
         faults: Annotated[
             list[str] | None,
-            _option("--fault", metavar="KIND:RANK@STEP", help="Inject a fault. Repeatable."),
+            option("--fault", metavar="KIND:RANK@STEP", help="Inject a fault. Repeatable."),
         ] = None,
         tensorboard: Annotated[
-            bool, _option("--tensorboard", help="Write scalars into the run directory.")
+            bool, option("--tensorboard", help="Write scalars into the run directory.")
         ] = False,
         prometheus: Annotated[
-            str | None, _option(metavar="[HOST:]PORT", help="Serve metrics there.")
+            str | None, option(metavar="[HOST:]PORT", help="Serve metrics there.")
         ] = None,
-        as_json: Annotated[bool, _option("--json", help="Print only the status, as JSON.")] = False,
+        as_json: Annotated[bool, option("--json", help="Print only the status, as JSON.")] = False,
     ) -> None:
         # Every option but these is a setting of the same name.
         options = dict(locals())

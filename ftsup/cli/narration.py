@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.fold import Incident, RunState
-from ftsup.protocol.rundir import RUNS, RunDir
+from ftsup.protocol.rundir import MIRRORS, RUNS, RunDir
 from ftsup.protocol.text import count
 from ftsup.protocol.units import format_bytes, format_duration
 
@@ -30,6 +30,12 @@ def shown_path(run: RunDir) -> str:
 def run_argument(run: RunDir) -> str:
     under_runs = run.path.absolute().parent == RUNS.absolute() and not os.path.exists(run.name)
     return shlex.quote(run.name) if under_runs else shown_path(run)
+
+
+def resume_command(run: RunDir) -> str:
+    if run.modal_file.exists():
+        return f"ftsup modal start --name {shlex.quote(run.name)}"
+    return f"ftsup start --run-dir {shown_path(run)}"
 
 
 def recovery_line(incident: Incident) -> str:
@@ -82,7 +88,8 @@ class Narrator:
                 self._trained = False
                 where = event.device_name or event.device.upper()
                 ranks = count(event.world_size, "rank")
-                line = f"{event.job} on {ranks} ({where}), in {shown_path(self._run)}"
+                place = f"container {event.container}" if event.container else shown_path(self._run)
+                line = f"{event.job} on {ranks} ({where}), in {place}"
                 # Any other job first says what it tracks. A wrong guess is corrected then.
                 config = self._config
                 from ftsup.supervisor.source import mentions_api
@@ -114,6 +121,11 @@ class Narrator:
             case ev.CheckpointCommitted():
                 cost = f"{format_bytes(event.bytes)} in {format_duration(event.write_s)}"
                 return [(f"checkpoint of step {event.step} committed: {cost}", "dim")]
+            case ev.CheckpointDurable():
+                took = (
+                    "" if event.copy_s is None else f": copied in {format_duration(event.copy_s)}"
+                )
+                return [(f"checkpoint of step {event.step} is durable{took}", "dim")]
             case ev.CheckpointFailed():
                 return [(f"warning: a checkpoint could not be written: {event.error}", "yellow")]
             case ev.RunEnded():
@@ -163,10 +175,16 @@ class Narrator:
     def _ending(self, event: ev.RunEnded) -> list[tuple[str, str]]:
         state = self.state
         at = f" at step {state.step}" if state.reports_steps else ""
-        resume = f"resume with: ftsup start --run-dir {shown_path(self._run)}"
+        resume = f"resume with: {resume_command(self._run)}"
         if event.state == "failed":
-            logs = f"every rank's output: ftsup logs {run_argument(self._run)}"
-            return [(f"failed{at}: {event.reason}", "bold red"), (logs, "")]
+            logs = f"ftsup logs {run_argument(self._run)}"
+            if self._run.modal_file.exists():
+                name = self._run.name
+                logs = f"ftsup modal pull {name} && ftsup logs {MIRRORS / name}"
+            return [
+                (f"failed{at}: {event.reason}", "bold red"),
+                (f"every rank's output: {logs}", ""),
+            ]
         if event.state == "stopped":
             return [(f"stopped{at}: {event.reason}", "bold"), (resume, "")]
         line = f"finished{at} in {format_duration(state.wall_s)}"

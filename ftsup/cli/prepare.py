@@ -110,10 +110,7 @@ def _check_is_ours(run: RunDir) -> None:
         )
 
 
-def _settle(
-    wishes: Wishes, before: RunConfig | None, has_state: bool
-) -> tuple[RunConfig, list[Gpu], list[str]]:
-    """Options override the file, which overrides what the run had."""
+def given_settings(wishes: Wishes) -> dict[str, Any]:
     given = canonical(wishes.settings)
     if wishes.config_file is not None:
         from_file = read_settings(wishes.config_file)
@@ -121,6 +118,22 @@ def _settle(
             from_file.pop("gpus", None)
             from_file.pop("nproc_per_node", None)
         given = merge(from_file, given)
+    return given
+
+
+def refuse_trainer_settings(settings: dict[str, Any]) -> None:
+    if settings.get("script") is not None and (train := settings.get("train")):
+        raise UsageError(
+            f"{', '.join(train)}: these settings are for the built-in trainer. "
+            "Put a script's own options after the script"
+        )
+
+
+def _settle(
+    wishes: Wishes, before: RunConfig | None, has_state: bool
+) -> tuple[RunConfig, list[Gpu], list[str]]:
+    """Options override the file, which overrides what the run had."""
+    given = given_settings(wishes)
     stored = config_settings(before) if before else {}
     train, stored_train = given.get("train"), stored.get("train", {})
     if not has_state and isinstance(train, dict):
@@ -133,11 +146,7 @@ def _settle(
         stored.pop("torchrun", None)
         given = {"args": [], "module": False, "no_python": False, "cwd": os.getcwd()} | given
     settings = merge({"cwd": os.getcwd()} | stored, given)
-    if settings.get("script") is not None and (train := settings.get("train")):
-        raise UsageError(
-            f"{', '.join(train)}: these settings are for the built-in trainer. "
-            "Put a script's own options after the script"
-        )
+    refuse_trainer_settings(settings)
     gpus, notices = choose_hardware(settings, given)
     config = build_config(settings)
     if "faults" not in given:
@@ -172,7 +181,8 @@ def _settle_torchrun(config: RunConfig, notices: list[str]) -> RunConfig:
     return replace(config, torchrun=replace(options, log_dir=str(folder)))
 
 
-def _check(config: RunConfig) -> None:
+def check_settings(config: RunConfig) -> None:
+    """The checks that hold on any machine."""
     _ = config.planned_faults
     if config.min_ranks is not None and config.min_ranks > config.nproc_per_node:
         raise UsageError(
@@ -180,10 +190,14 @@ def _check(config: RunConfig) -> None:
         )
     if config.no_python and config.standby in ("hot", "warm"):
         raise UsageError("a standby is forked from Python, so --no-python needs --standby off")
+    if config.script is None and (config.module or config.no_python):
+        raise UsageError("-m and --no-python need a SCRIPT")
+
+
+def _check(config: RunConfig) -> None:
+    check_settings(config)
     check_exporters(config)
     if config.script is None:
-        if config.module or config.no_python:
-            raise UsageError("-m and --no-python need a SCRIPT")
         return
     if not os.path.isdir(config.cwd or "."):
         raise UsageError(

@@ -1,6 +1,6 @@
 """What `ftsup status` prints. Plain text, since it must be quick."""
 
-from ftsup.cli.narration import incident_line, shown_path
+from ftsup.cli.narration import incident_line, resume_command
 from ftsup.protocol.control import RankStatus, Status
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.summary import IncidentSummary, Summary
@@ -20,11 +20,12 @@ def status_lines(run: RunDir, summary: Summary, live: Status | None) -> list[str
         ("step", _progress(summary)),
         ("goodput", _goodput(summary)),
         ("checkpoint", _checkpoint(summary)),
+        ("durable", _durable(summary)),
     ]
     if running:
         rows.append(("protection", _protection(summary, live)))
     elif summary.state != "finished":
-        rows.append(("resume", f"ftsup start --run-dir {shown_path(run)}"))
+        rows.append(("resume", resume_command(run)))
     if live and live.dropped_messages:
         rows.append(("dropped", count(live.dropped_messages, "malformed message")))
     lines = [f"{label:<11} {text}" for label, text in rows if text]
@@ -70,6 +71,15 @@ def _checkpoint(summary: Summary) -> str:
     if summary.checkpoint_age_s is not None:
         text += f", {format_duration(summary.checkpoint_age_s)} ago"
     return f"{text}; {summary.checkpoint_interval}" if summary.checkpoint_interval else text
+
+
+def _durable(summary: Summary) -> str:
+    if summary.container is None or summary.protection == "restart":
+        return ""
+    if summary.durable_step is None or summary.durable_age_s is None:
+        return "none yet"
+    age = f", {format_duration(summary.durable_age_s)} ago" if summary.state == "running" else ""
+    return f"step {summary.durable_step:,}{age}"
 
 
 def _protection(summary: Summary, live: Status | None) -> str:

@@ -22,6 +22,9 @@ class Theme(enum.StrEnum):
 
 
 ThemeOption = Annotated[Theme, typer.Option(envvar="FTSUP_THEME", case_sensitive=False)]
+ReadOnlyOption = Annotated[
+    bool, typer.Option("--read-only", help="Leave out the keys that inject, save and stop.")
+]
 LogArgument = Annotated[
     str | None,
     typer.Argument(
@@ -34,9 +37,7 @@ LogArgument = Annotated[
 
 def tui(
     run: RunArgument = None,
-    read_only: Annotated[
-        bool, typer.Option("--read-only", help="Leave out the keys that inject, save and stop.")
-    ] = False,
+    read_only: ReadOnlyOption = False,
     theme: ThemeOption = Theme.dark,
 ) -> None:
     """Watch a run live. Quitting never touches the run."""
@@ -137,12 +138,15 @@ def _write_page(found: "PostMortem", path: Path, log: Path) -> None:
         raise UsageError(f"cannot write {path}: {error.strerror}; name another file") from None
 
 
+def has_terminal() -> bool:
+    # Textual draws on stderr.
+    streams = (sys.stdin, sys.stdout, sys.stderr)
+    return all(stream is not None and stream.isatty() for stream in streams)
+
+
 def _shown_as_report(log: Path) -> bool:
     """Without a terminal there can be no dashboard, so print what it would have shown."""
-    # Textual draws on stderr.
-    if all(
-        stream is not None and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)
-    ):
+    if has_terminal():
         return False
     from ftsup.tui.report import print_report
 

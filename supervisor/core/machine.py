@@ -106,11 +106,9 @@ class Machine:
     def _begin(self) -> None:
         self._began_at = self._entered_at = self._out.now
         if (since := self._past.lost_at) is not None:
-            evidence = "the supervisor ended without a word: it was killed, or its host was lost"
             step = self._past.step if self._past.reports_steps else None
-            self._log_incident(
-                Finding("lost_host", "lost_host", None, evidence, since, step), "restart"
-            )
+            cause, evidence = self._past.loss_cause, self._past.loss_evidence
+            self._log_incident(Finding("lost_host", cause, None, evidence, since, step), "restart")
         self._check_devices()
 
     def _tick(self) -> None:

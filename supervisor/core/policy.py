@@ -30,7 +30,7 @@ class GiveUp:
 class Policy:
     def __init__(self, config: RunConfig, past: Past) -> None:
         self._config = config
-        self.restarts = 0
+        self.restarts = past.restarts
         self.skipped_steps = list(past.skipped_steps)
         self.reports_steps = past.reports_steps or config.builtin
         self._retries = 0

@@ -19,6 +19,10 @@ class Past:
     other_faults: int = 0
     lost_at: float | None = None
     """The last event's time, if the previous supervisor ended without saying so."""
+    loss_cause: str = "lost_host"
+    loss_evidence: str = "the supervisor ended without a word: it was killed, or its host was lost"
+    restarts: int = 0
+    """Those that earlier containers have used up. A resume by the user starts from none."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ftsup.protocol.snapshot import SLOTS, SnapshotMemory, control_bytes, slot_o
 from ftsup.protocol.units import format_bytes
 
 # The rest is left for the job's own growth, and for the page cache that checkpoints pass through.
-_USABLE_SHARE = 0.7
+USABLE_SHARE = 0.7
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -40,7 +40,7 @@ class OwnedMemory:
 
     def room(self) -> tuple[int, str]:
         """Bytes that snapshots may take, and what limits them."""
-        room, limit = int(_USABLE_SHARE * available_bytes()), "free memory"
+        room, limit = int(USABLE_SHARE * available_bytes()), "free memory"
         if self.folder is not None and (free := shutil.disk_usage(self.folder).free) < room:
             return free, self.folder
         return room, limit

@@ -20,6 +20,7 @@ from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.core.finding import signal_name
 from ftsup.supervisor.shell.children import last_output
 from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.durability import Durability
 from ftsup.supervisor.shell.forks import ForkServer, Request
 from ftsup.supervisor.shell.lineage import is_stopped, signal_group
 from ftsup.supervisor.store.catalog import scan
@@ -45,8 +46,14 @@ class Write:
 
 class Checkpoints:
     def __init__(
-        self, context: Context, helpers: ForkServer, identity: dict[str, str], code: dict[str, str]
+        self,
+        context: Context,
+        helpers: ForkServer,
+        identity: dict[str, str],
+        code: dict[str, str],
+        durability: Durability,
     ) -> None:
+        self._durability = durability
         self._context, self._helpers, self._pages = context, helpers, context.memory.pages
         keep = context.config.keep
         self._store = Store(context.run, keep, identity, code, self._removed, context.warn)
@@ -152,7 +159,7 @@ class Checkpoints:
             return
         size = sum(record.bytes for record in manifest.files.values())
         write_s = round(time.monotonic() - write.began, 4)
-        self._store.prune(write.step)
+        self._store.prune(write.step, self._durability.spared())
         result = inputs.Committed(write.step, size, write_s, manifest.state_digest)
         self._context.loop.post(lambda: self._finish(write, result))
 

@@ -28,6 +28,7 @@ from ftsup.supervisor.host.storage import space_warning
 from ftsup.supervisor.shell.checkpoints import Checkpoints
 from ftsup.supervisor.shell.children import Children
 from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.durability import Durability
 from ftsup.supervisor.shell.generations import Generations
 from ftsup.supervisor.shell.hooks import Hooks
 from ftsup.supervisor.shell.injector import Injector
@@ -53,7 +54,7 @@ class Supervisor:
         run = self._run = RunDir(Path(startup.run_dir))
         history, host = read_history(run), socket.gethostname()
         devices = tuple(range(config.nproc_per_node))
-        spares, past = spare_devices(startup), past_of(run, history)
+        spares, past = spare_devices(startup), past_of(run, history, startup.succession)
         self._machine = Machine(Setup(config, host, devices, spares, past, mentions_api(config)))
         self._inputs: deque[inputs.Input] = deque()
         self._handling = False
@@ -69,11 +70,12 @@ class Supervisor:
             run, config, host, self._loop, self._journal, self._children, memory, self._feed
         )
         generations = self._generations = Generations(context, sockets, startup.gpus)
+        durability = self._durability = Durability(context, startup.succession is not None)
         self._checkpoints = Checkpoints(
-            context, generations.helpers, startup.identity, startup.code
+            context, generations.helpers, startup.identity, startup.code, durability
         )
         self._injector = Injector(context, sockets, generations, self._checkpoints)
-        self._requests = Requests(context, sockets, self._machine, self._injector)
+        self._requests = Requests(context, sockets, self._machine, self._injector, durability)
         self._hooks = Hooks(context)
         self._health = GpuHealth(startup.gpus)
         self._exporters = Exporters(config, run)
@@ -112,7 +114,7 @@ class Supervisor:
 
     def _serve(self) -> None:
         ticks, due = 0, time.monotonic()
-        while self._exit_code is None or (self._hooks.running and self._interrupts < 2):
+        while self._exit_code is None or (self._lingers and self._interrupts < 2):
             self._loop.turn(due - time.monotonic())
             if self._exit_code is not None:
                 # The end hook has only been posted so far.
@@ -123,6 +125,10 @@ class Supervisor:
                 self._feed(inputs.Paused(late_s))
             due, ticks = time.monotonic() + TICK_S, ticks + 1
             self._tick(chores=ticks % _TICKS_PER_CHORE == 0)
+
+    @property
+    def _lingers(self) -> bool:
+        return self._hooks.running or self._durability.delays_the_end
 
     def _tick(self, chores: bool) -> None:
         self._reap()
@@ -205,9 +211,11 @@ class Supervisor:
     def _carry_out(self, order: do.Instruction) -> None:
         generations, checkpoints = self._generations, self._checkpoints
         match order:
-            case do.Log():
-                if isinstance(order.event, ev.RunEnded) and order.event.state == "finished":
+            case do.Log(event=ev.RunEnded() as ending):
+                if ending.state == "finished":
                     self._mention_unfired_faults()
+                self._durability.end(ending)
+            case do.Log():
                 self._journal.write(order.event)
             case do.Probe():
                 generations.probe(order.generation)

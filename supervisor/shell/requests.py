@@ -10,6 +10,7 @@ from ftsup.supervisor.core.generation import RankView
 from ftsup.supervisor.core.instructions import AnswerSave
 from ftsup.supervisor.core.machine import Machine
 from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.durability import Durability
 from ftsup.supervisor.shell.injector import Injector
 from ftsup.supervisor.shell.sockets import Sockets
 
@@ -18,8 +19,14 @@ _HELD_UP_S = 0.4
 
 class Requests:
     def __init__(
-        self, context: Context, sockets: Sockets, machine: Machine, injector: Injector
+        self,
+        context: Context,
+        sockets: Sockets,
+        machine: Machine,
+        injector: Injector,
+        durability: Durability,
     ) -> None:
+        self._durability = durability
         self._context, self._sockets = context, sockets
         self._machine, self._injector = machine, injector
         self._tickets = itertools.count()
@@ -42,9 +49,13 @@ class Requests:
             case control.GetStatus():
                 return self._status(request.with_summary)
             case control.Stop():
-                context.feed(inputs.StopRequested("`ftsup stop`", now=request.now))
+                context.feed(inputs.StopRequested(request.reason, now=request.now))
             case _ if context.journal.state.ended is not None:
                 return control.Refused("the run has ended")
+            case control.Copy():
+                self._durability.hear(request)
+            case _ if self._durability.delays_the_end:
+                return control.Refused("the run is ending")
             case control.Save():
                 ticket = next(self._tickets)
                 self._savers[ticket] = address

@@ -6,7 +6,7 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,11 +79,13 @@ class Store:
         sync(self.run.checkpoints)
         return manifest
 
-    def prune(self, newest: int) -> None:
+    def prune(self, newest: int, spared: Collection[int | None] = ()) -> None:
         """After a commit. Failing at this is never fatal."""
         try:
             older = [each for each in scan(self.run) if each.step <= newest]
             for checkpoint in older[: -self.keep]:
+                if checkpoint.step in spared:
+                    continue
                 # Renamed first, so that a kill half-way leaves debris, not a damaged checkpoint.
                 name = f"{_DELETING}{checkpoint.path.name}-{time.time_ns()}"
                 checkpoint.path.rename(checkpoint.path.with_name(name))

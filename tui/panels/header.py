@@ -84,6 +84,8 @@ def state_of(frame: Frame) -> tuple[str, str]:
 def _title(frame: Frame, width: int, palette: Palette) -> Text:
     summary, (state, level) = frame.summary, state_of(frame)
     hardware = f"{summary.world_size:,} × {summary.device_name or summary.device}"
+    if summary.container is not None:
+        hardware += f" · container {summary.container}"
     left = Text.assemble(
         (f" {state} ", f"bold {palette.background} on {palette.level(level)}"),
         (f" {words.one_line(summary.name)} ", "bold"),
@@ -127,12 +129,21 @@ def _safety(frame: Frame) -> list[Figure]:
     def age(seconds: float | None) -> str:
         return words.NONE if seconds is None else f"{words.duration(seconds)} ago"
 
-    return [
+    figures = [
         ("retries", words.number(retries), "warn" if retries == 0 else "text"),
         ("standby", standby, standby_level),
         ("snapshot", age(summary.snapshot_age_s), "text"),
         ("checkpoint", age(summary.checkpoint_age_s), "text"),
     ]
+    if summary.container is None:
+        return figures
+    # On Modal what matters is how far the durable checkpoint is behind the committed one.
+    committed, durable = (
+        words.NONE if step is None else f"{step:,}"
+        for step in (summary.checkpoint_step, summary.durable_step)
+    )
+    level = "text" if committed == durable else "warn"
+    return [*figures[:-1], ("committed", committed, "text"), ("durable", durable, level)]
 
 
 def _bar(frame: Frame, width: int, palette: Palette) -> Text:

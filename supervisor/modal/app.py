@@ -1,0 +1,116 @@
+"""A job as Modal's own objects. Building them needs no service; `launch` does."""
+
+import io
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import modal
+import msgspec
+
+from ftsup.protocol.errors import UsageError
+from ftsup.supervisor.modal import entry
+from ftsup.supervisor.modal.contents import Folder, dependencies, ftsup_folders
+from ftsup.supervisor.modal.job import (
+    DATA_MOUNT,
+    DATA_VOLUME,
+    RUNS_MOUNT,
+    RUNS_VOLUME,
+    Job,
+    Outcome,
+)
+from ftsup.supervisor.modal.relay import Orders
+from ftsup.supervisor.modal.service import list_folder, open_relay
+
+_DOWNLOAD_TIMEOUT_S = 4 * 3600
+
+
+@dataclass(frozen=True)
+class Deployment:
+    app: modal.App
+    image: modal.Image
+    retries: modal.Retries
+    train: Any
+    fetch_data: Any
+
+
+def build(job: Job, code: Folder | None) -> Deployment:
+    options, resources = job.options, job.resources
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    # torch.compile needs the compilers.
+    image = modal.Image.debian_slim(python).apt_install("gcc", "g++").pip_install(dependencies())
+    if options.pip:
+        image = image.pip_install(options.pip)
+    # Last, so that a change of code rebuilds nothing.
+    for folder in (*ftsup_folders(), *filter(None, [code])):
+        image = image.add_local_dir(folder.local, folder.remote, ignore=folder.ignores)
+    names = {RUNS_MOUNT: RUNS_VOLUME, DATA_MOUNT: DATA_VOLUME} | options.volumes
+    volumes: dict[str | PurePosixPath, Any] = {
+        mount: modal.Volume.from_name(name, create_if_missing=True) for mount, name in names.items()
+    }
+    # The pause is downtime, and ftsup's own limit ends a crash loop.
+    retries = modal.Retries(
+        max_retries=resources.retries, backoff_coefficient=1.0, initial_delay=0.0
+    )
+    app = modal.App(f"ftsup-{job.name}", include_source=False)
+    shared: dict[str, Any] = {
+        "image": image,
+        "env": dict(options.env),
+        "secrets": [modal.Secret.from_name(name) for name in options.secrets],
+        # A retry in the same container would find old processes, and an old view of the Volume.
+        "single_use_containers": True,
+    }
+    train = app.function(
+        gpu=resources.gpu,
+        cpu=resources.cpu,
+        memory=resources.memory_mib,
+        timeout=resources.timeout_s,
+        retries=retries,
+        max_containers=1,
+        volumes=volumes,
+        **shared,
+    )(entry.train)
+    fetch_data = app.function(
+        cpu=2.0,
+        memory=4096,
+        timeout=_DOWNLOAD_TIMEOUT_S,
+        retries=2,
+        volumes={DATA_MOUNT: volumes[DATA_MOUNT]},
+        **shared,
+    )(entry.fetch_data)
+    return Deployment(app, image, retries, train, fetch_data)
+
+
+def upload(folder: str, files: dict[str, Path]) -> bool:
+    """Into `folder` on the data Volume, unless it is there. Its name is its content's checksum."""
+    volume = modal.Volume.from_name(DATA_VOLUME, create_if_missing=True)
+    if ".whole" in list_folder(volume, folder):
+        return False
+    with volume.batch_upload(force=True) as batch:
+        for name, path in files.items():
+            batch.put_file(path, f"{folder}/{name}")
+    with volume.batch_upload(force=True) as batch:
+        batch.put_file(io.BytesIO(b"\n"), f"{folder}/.whole")
+    return True
+
+
+def launch(job: Job, code: Folder | None, say: Callable[[str], None]) -> str:
+    """Returns the id of a call that goes on without this process."""
+    deployment, relay, text = build(job, code), open_relay(job.name), msgspec.json.encode(job)
+    say("building the image; the first time takes some minutes")
+    with deployment.app.run(detach=True):
+        if job.shards:
+            say("fetching FineWeb-edu in a container with no GPU")
+            fetched = msgspec.json.decode(deployment.fetch_data.remote(text), type=Outcome)
+            if fetched.exit_code:
+                raise UsageError(fetched.reason)
+            say(fetched.reason)
+        # Before the call, or its container would take the last launch's orders for newer ones.
+        relay.give_orders(Orders(job.launch))
+        call: str = deployment.train.spawn(text).object_id
+        relay.give_orders(Orders(job.launch, call))
+        return call
+    # `run` swallows a Ctrl-C.
+    raise KeyboardInterrupt

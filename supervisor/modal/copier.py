@@ -1,0 +1,140 @@
+"""Follows a supervisor's log, and has the keeper make each checkpoint durable as it appears."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ftsup.protocol import control
+from ftsup.protocol import events as ev
+from ftsup.protocol.config import RunConfig
+from ftsup.protocol.errors import FtsupError
+from ftsup.protocol.eventlog import LogReader
+from ftsup.protocol.fold import RunState
+from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.text import clip, count
+from ftsup.supervisor.modal.bundles import Listing, list_files
+from ftsup.supervisor.modal.keeper import Keeper, Pruned
+from ftsup.supervisor.modal.record import Tally
+from ftsup.supervisor.store.catalog import Checkpoint, scan
+
+LOG_EVERY_S = 15.0
+_CACHE_SETTLES_S = 10.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 60.0
+# A later container must know of these, or it would repeat a fault or a decision.
+_URGENT = (ev.SupervisorStarted, ev.FaultInjected, ev.IncidentOpened, ev.BatchSkipped)
+
+
+class Copier:
+    def __init__(
+        self,
+        keeper: Keeper,
+        run: RunDir,
+        history: RunState,
+        config: RunConfig,
+        compiled: Path,
+        tally: Callable[[], Tally],
+    ) -> None:
+        self._keeper, self._run, self._config, self._tally = keeper, run, config, tally
+        self.state = history
+        self._reader = LogReader(
+            run.events, run.events.stat().st_size if run.events.exists() else 0
+        )
+        self.given_up: str | None = None
+        self.hurried = False
+        """In the last seconds of a container only the checkpoint and the log matter."""
+        self._wanted: Checkpoint | None = None
+        self._news: list[control.Copy] = []
+        self._failures = 0
+        self._due_at, self._retry_at = time.monotonic() + LOG_EVERY_S, 0.0
+        self._compiled = compiled
+        self._cache_saved = self._cache_seen = list_files(compiled)
+        self._look_at = 0.0
+
+    def hurry(self) -> None:
+        self.hurried, self._due_at, self._retry_at = True, 0.0, 0.0
+
+    def follow(self) -> None:
+        changed = False
+        for event in self._reader.read() if self._run.events.exists() else ():
+            self.state.apply(event)
+            changed |= isinstance(event, ev.CheckpointCommitted) or (
+                isinstance(event, ev.CheckpointRemoved) and event.reason != "pruned"
+            )
+            if isinstance(event, _URGENT):
+                self._due_at = 0.0
+        if changed:
+            # A copy that is slower than the checkpoints passes some over.
+            committed = [each for each in scan(self._run) if each.step in self.state.checkpoints]
+            self._wanted = committed[-1] if committed else None
+
+    def work(self) -> None:
+        """Does what is due. It blocks for as long as the Volume takes."""
+        now = time.monotonic()
+        if self.given_up is None and now >= self._retry_at:
+            cache = None if self._wanted else self._settled_cache(now)
+            if self._wanted or cache or now >= self._due_at:
+                self._save(cache)
+        self._tell()
+
+    def finish(self) -> None:
+        """After the supervisor has gone."""
+        self.follow()
+        if not self.hurried and (cache := list_files(self._compiled)) != self._cache_saved:
+            self._save(cache)
+        while self._wanted is not None and self.given_up is None:
+            time.sleep(max(self._retry_at - time.monotonic(), 0.0))
+            self._save(None)
+
+    def _save(self, cache: Listing | None) -> None:
+        checkpoint, began = self._wanted, time.monotonic()
+        self._due_at = began + LOG_EVERY_S
+        if checkpoint is not None:
+            self._news.append(control.Copy(state="begun", step=checkpoint.step))
+            self._tell()
+        try:
+            compiled = self._compiled if cache else None
+            self._keeper.save(self._tally(), checkpoint, self._config.keep, compiled)
+        except Pruned:
+            self._wanted = None
+        except Exception as error:  # A commit raises whatever the client's transport does.
+            self._note_failure(clip(f"{type(error).__name__}: {error}", 300))
+        else:
+            self._wanted, self._failures = None, 0
+            self._cache_saved = cache or self._cache_saved
+            if checkpoint is not None:
+                seconds = round(time.monotonic() - began, 4)
+                self._news.append(
+                    control.Copy(state="durable", step=checkpoint.step, seconds=seconds)
+                )
+
+    def _note_failure(self, error: str) -> None:
+        delay_s = min(_FIRST_RETRY_S * 2 ** min(self._failures, 20), _LONGEST_RETRY_S)
+        self._failures += 1
+        self._retry_at = self._due_at = time.monotonic() + (
+            _FIRST_RETRY_S if self.hurried else delay_s
+        )
+        if self._failures < self._config.max_save_failures:
+            problem = f"the Volume could not be committed, so nothing new is durable: {error}"
+            self._news.append(control.Copy(state="failed", problem=problem))
+            return
+        self.given_up = (
+            f"{count(self._failures, 'commit')} of the Volume in a row failed: {error}. "
+            "The durable checkpoints are intact; resume when Modal is well"
+        )
+        self._news.append(control.Copy(state="given_up", problem=self.given_up))
+
+    def _tell(self) -> None:
+        """The supervisor alone writes the log. What it cannot hear now, it hears later."""
+        with suppress(FtsupError):
+            while self._news:
+                control.ask(self._run, self._news[0], control.Accepted)
+                del self._news[0]
+
+    def _settled_cache(self, now: float) -> Listing | None:
+        """The compile cache, if it has grown and nothing has written to it for a while."""
+        if self.hurried or now < self._look_at or self.state.activity != "training":
+            return None
+        before, self._cache_seen = self._cache_seen, list_files(self._compiled)
+        self._look_at = now + _CACHE_SETTLES_S
+        return self._cache_seen if self._cache_saved != self._cache_seen == before else None

@@ -1,0 +1,85 @@
+"""The two functions that Modal calls. They take and return JSON."""
+
+import signal
+import threading
+import time
+from concurrent.futures import Future, wait
+
+import modal
+import msgspec
+from modal.exception import InputCancellation
+
+from ftsup.protocol.errors import EXIT_FINISHED, FtsupError
+from ftsup.protocol.text import count
+from ftsup.supervisor.modal import limits
+from ftsup.supervisor.modal.container import Container
+from ftsup.supervisor.modal.job import DATA_VOLUME, RUNS_VOLUME, Job, Outcome
+from ftsup.supervisor.modal.service import open_relay
+from ftsup.supervisor.modal.shards import ensure_shards, link_shards
+
+# Modal kills the container 30 s after its warning.
+_NOTICE_S = 28.0
+
+
+class NeedsAnotherContainer(Exception):
+    """Makes Modal retry the call."""
+
+
+def fetch_data(job_json: bytes) -> bytes:
+    """In a container with no GPU, so that none is paid for while it waits."""
+    job = msgspec.json.decode(job_json, type=Job)
+    try:
+        fetched = ensure_shards(job.shards, modal.Volume.from_name(DATA_VOLUME).commit, True)
+    except FtsupError as error:
+        return msgspec.json.encode(Outcome("failed", error.exit_code, str(error)))
+    report = f"{count(fetched, 'shard')} downloaded, {len(job.shards) - fetched} there already"
+    return msgspec.json.encode(Outcome("finished", EXIT_FINISHED, report))
+
+
+def train(job_json: bytes) -> bytes:
+    job = msgspec.json.decode(job_json, type=Job)
+    container = Container(job, modal.Volume.from_name(RUNS_VOLUME).commit, open_relay(job.name))
+    result: Future[Outcome | str] = Future()
+
+    def prepare_data() -> None:
+        if job.shards:
+            ensure_shards(job.shards, modal.Volume.from_name(DATA_VOLUME).commit, False)
+            link_shards(job.shards)
+
+    def live() -> None:
+        try:
+            result.set_result(container.live(prepare_data))
+        except FtsupError as error:
+            result.set_result(Outcome("failed", error.exit_code, str(error)))
+        except BaseException as error:
+            result.set_exception(error)
+
+    # Modal's warnings are exceptions in the main thread, so that thread does nothing but wait.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        threading.Thread(target=live, daemon=True).start()
+        while not result.done():
+            wait([result], timeout=0.2)
+    except KeyboardInterrupt:
+        _leave(container, result, limits.PREEMPTED, "Modal preempted the container")
+        # Modal starts the call again only if the interrupt reaches it.
+        if not result.done() or result.exception() or isinstance(result.result(), str):
+            raise
+    except InputCancellation:
+        _leave(container, result, limits.STOP, "the call was cancelled on Modal")
+        raise
+    if (error := result.exception()) is not None:
+        raise NeedsAnotherContainer(f"{type(error).__name__}: {error}") from error
+    if isinstance(ending := result.result(), str):
+        raise NeedsAnotherContainer(ending)
+    print(f"ftsup: {ending.state}: {ending.reason}", flush=True)
+    return msgspec.json.encode(ending)
+
+
+def _leave(container: Container, result: "Future[Outcome | str]", why: str, reason: str) -> None:
+    deadline = time.monotonic() + _NOTICE_S
+    # A second warning must not cut the save short.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    container.leave(why, reason)
+    wait([result], timeout=deadline - time.monotonic())

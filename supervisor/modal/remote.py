@@ -1,0 +1,140 @@
+"""A run on Modal, as the laptop sees it and steers it."""
+
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftsup.protocol import control
+from ftsup.protocol.errors import UsageError
+from ftsup.protocol.rundir import MIRRORS
+from ftsup.supervisor.modal import service
+from ftsup.supervisor.modal.job import Outcome
+from ftsup.supervisor.modal.mirror import Mirror, read_mark
+from ftsup.supervisor.modal.record import Record
+from ftsup.supervisor.modal.relay import Bulletin, Letter, Orders
+from ftsup.supervisor.modal.shelf import Damaged
+
+POLL_S = 0.25
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Sighting:
+    call: str | None
+    running: bool
+    """The call is: in a container, queued, or between two containers."""
+    bulletin: Bulletin | None
+    """Only if a container is there now."""
+    outcome: Outcome | None
+    record: Record | None
+    """Not looked up while a container is there."""
+
+    @property
+    def status(self) -> control.Status | None:
+        return self.bulletin.status if self.bulletin else None
+
+
+class Remote:
+    def __init__(self, name: str, folder: Path | None = None) -> None:
+        service.require_client()
+        self.name = name
+        self.mirror = Mirror(folder or MIRRORS / name)
+        self.run = self.mirror.run
+        self.shelf, self._relay = service.RemoteShelf(name), service.open_relay(name)
+
+    def _orders(self) -> Orders | None:
+        """Modal forgets them after a week in which nobody has looked."""
+        if (orders := self._relay.orders()) is not None:
+            return orders
+        mark = read_mark(self.run)
+        return Orders(mark.job.launch, mark.call) if mark and mark.job else None
+
+    def is_running(self) -> bool:
+        with service.reaching_modal():
+            orders = self._orders()
+            return bool(orders and orders.call and service.call_outcome(orders.call) is None)
+
+    def look(self) -> Sighting:
+        """Also brings the copy of the log up to date, if there is such a run."""
+        with service.reaching_modal():
+            for _ in range(_TRIES - 1):
+                # A live run replaces the pieces of its log while they are being read.
+                with suppress(Damaged):
+                    return self._look(strict=True)
+            return self._look(strict=False)
+
+    def _look(self, strict: bool) -> Sighting:
+        orders = self._orders()
+        call = orders.call if orders else None
+        # The call first: if it was over by then, all that it wrote is on the Volume.
+        outcome = service.call_outcome(call) if call else None
+        bulletin, record = self._relay.bulletin(), None
+        is_ours = bulletin is not None and orders is not None and bulletin.launch == orders.launch
+        present = bulletin if bulletin and is_ours and bulletin.is_fresh and not outcome else None
+        running = present is not None or (call is not None and outcome is None)
+        if present is not None:
+            pieces, tail = present.log, present.tail
+        elif (record := next(iter(self.shelf.records()), None)) is not None:
+            pieces, tail = record.log, b""
+            if bulletin is not None and bulletin.continues(record):
+                tail = bulletin.after(record.log_bytes)
+            ours = orders is None or orders.launch == record.job.launch
+            if not running and ours and record.outcome is not None:
+                outcome = record.outcome
+        else:
+            pieces, tail = [], b""
+        if running or record is not None:
+            with suppress(*(() if strict else (Damaged,))):
+                self.mirror.update(self.shelf, pieces, tail)
+        return Sighting(call, running, present, outcome, record)
+
+    def find(self) -> Sighting:
+        """As `look`, for a run that must exist."""
+        seen = self.look()
+        if not (seen.running or seen.record or seen.outcome):
+            with service.reaching_modal():
+                known = ", ".join(self.shelf.all_runs()[-8:])
+            hint = f"there are: {known}" if known else "start one with `ftsup modal start`"
+            raise UsageError(f"there is no run {self.name} on Modal; {hint}")
+        self.mirror.create()
+        return seen
+
+    def ask(
+        self, request: control.AnyRequest, expect: type[control.R], timeout_s: float | None = 30.0
+    ) -> control.R:
+        """As `control.ask`. With no timeout, it waits while the container lives."""
+        seen, ticket, began = self.find(), secrets.token_hex(8), time.monotonic()
+        if not seen.running:
+            raise control.NotRunning(
+                f"run {self.name} is not running; resume it with "
+                f"`ftsup modal start --name {self.name}`"
+            )
+        if seen.bulletin is None:
+            raise control.NotRunning(f"run {self.name} is waiting for a container; try again")
+        container = seen.bulletin.container
+        with service.reaching_modal():
+            self._relay.send(Letter(ticket, container, request))
+            is_there = True
+            while (reply := self._relay.take_answer(ticket)) is None:
+                if not is_there:
+                    raise control.NotRunning(
+                        f"the container of {self.name} ended before it answered"
+                    )
+                if timeout_s is not None and time.monotonic() - began > timeout_s:
+                    raise control.NotRunning(f"the container of {self.name} does not answer")
+                time.sleep(POLL_S)
+                latest = self._relay.bulletin()
+                is_there = latest is not None and latest.is_fresh and latest.container == container
+        return control.expected(reply, expect)
+
+    def order_stop(self) -> None:
+        """It holds for whichever container runs now or comes next."""
+        with service.reaching_modal():
+            if (orders := self._orders()) is not None:
+                self._relay.give_orders(Orders(orders.launch, orders.call, stop=True))
+
+    def cancel(self, call: str) -> None:
+        with service.reaching_modal():
+            service.cancel_call(call)

@@ -1,0 +1,93 @@
+"""What to ask Modal for. Its client checks none of this before it reaches the service."""
+
+import difflib
+import math
+
+from ftsup.protocol.config import RunConfig
+from ftsup.protocol.errors import UsageError
+from ftsup.protocol.snapshot import SLOTS
+from ftsup.protocol.units import parse_duration
+from ftsup.supervisor.host.memory import USABLE_SHARE
+from ftsup.supervisor.modal.job import Options, Resources
+
+# The GiB of each type, and how many of them one container can have.
+GPUS = {
+    "T4": (16, 8),
+    "L4": (24, 8),
+    "A10": (24, 4),
+    "L40S": (48, 8),
+    "A100": (40, 8),
+    "A100-40GB": (40, 8),
+    "A100-80GB": (80, 8),
+    "RTX-PRO-6000": (96, 8),
+    "H100": (80, 8),
+    "H100!": (80, 8),
+    "H200": (141, 8),
+    "B200": (180, 8),
+}
+_GIB = 1 << 30
+_PROCESS_GIB = 4
+_MOST_BY_DEFAULT_GIB = 256
+_SHORTEST_S, _LONGEST_S = 10, 24 * 3600
+# Every account may have the first; the service is said to allow the second.
+_SAFE_RETRIES, _MOST_RETRIES = 10, 90
+
+
+def gpu_type(spelled: str) -> str:
+    name = spelled.strip().upper()
+    if name in GPUS:
+        return name
+    close = difflib.get_close_matches(name, GPUS, n=1)
+    hint = f"did you mean {close[0]}? " if close else ""
+    raise UsageError(f"Modal has no GPU named {spelled!r}; {hint}It has {', '.join(GPUS)}")
+
+
+def check_gpu_count(gpu: str, wanted: int) -> None:
+    if wanted > (most := GPUS[gpu][1]):
+        raise UsageError(
+            f"a Modal container has at most {most} {gpu} GPUs, and ftsup uses one container; "
+            f"ask for --gpus {most} or fewer, not {wanted}"
+        )
+
+
+def choose_resources(options: Options, config: RunConfig, state_bytes: int | None) -> Resources:
+    """`state_bytes` is the size of one snapshot, where that is known beforehand."""
+    ranks, gpu = config.nproc_per_node, options.gpu
+    timeout_s = parse_duration(options.container_time, "--container-time")
+    if not _SHORTEST_S <= timeout_s <= _LONGEST_S:
+        raise UsageError(f"--container-time takes 10s to 24h; got {options.container_time}")
+    handovers = math.floor((config.time_limit_s or 0) / working_s(timeout_s))
+    if handovers > _MOST_RETRIES:
+        raise UsageError(
+            f"--time-limit {config.time_limit} needs {handovers + 1:,} containers, and Modal "
+            f"retries a call at most {_MOST_RETRIES} times; lower it, and resume the run later"
+        )
+    devices = ranks + (config.spares or 0)
+    if gpu is not None:
+        check_gpu_count(gpu, devices)
+    return Resources(
+        gpu=None if gpu is None else f"{gpu}:{devices}",
+        # Beside each rank's loop runs its snapshot; the supervisor and the writer need a core each.
+        cpu=options.cpu or 2.0 * ranks + 2,
+        memory_mib=math.ceil(1024 * (options.memory or _memory_gib(config, gpu, state_bytes))),
+        timeout_s=int(timeout_s),
+        retries=max(_SAFE_RETRIES, min(handovers + options.container_retries, _MOST_RETRIES)),
+    )
+
+
+def working_s(timeout_s: float) -> float:
+    """When a container begins to save and hand over, so as to be gone before Modal's timeout."""
+    return timeout_s - min(600.0, timeout_s / 3)
+
+
+def _memory_gib(config: RunConfig, gpu: str | None, state_bytes: int | None) -> int:
+    ranks = config.nproc_per_node
+    # The ranks, their standbys, and the helpers.
+    processes_gib = _PROCESS_GIB * (ranks * (2 if config.standby == "hot" else 1) + 1)
+    if state_bytes is None:
+        # State is commonly a fifth of a GPU's memory, and takes five times its size here.
+        guess_gib = ranks * (GPUS[gpu][0] if gpu else _PROCESS_GIB)
+        return min(processes_gib + guess_gib, _MOST_BY_DEFAULT_GIB)
+    # Each rank builds the weights, a third of the state, on the host. The writer needs a copy.
+    copies = SLOTS / USABLE_SHARE + 1 + (ranks / 3 if gpu else 2 * ranks)
+    return processes_gib + math.ceil(copies * state_bytes / _GIB)

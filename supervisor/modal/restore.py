@@ -1,0 +1,128 @@
+"""Rebuilds the run directory in an empty container, from what verifies on the Volume."""
+
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from ftsup.protocol import events as ev
+from ftsup.protocol.errors import FtsupError
+from ftsup.protocol.fold import RunState
+from ftsup.protocol.manifest import checkpoint_name
+from ftsup.protocol.rundir import RunDir
+from ftsup.supervisor.modal import bundles
+from ftsup.supervisor.modal.record import CHECKPOINTS, Blob, Kept, Record
+from ftsup.supervisor.modal.relay import Bulletin
+from ftsup.supervisor.modal.shelf import Damaged, Shelf
+from ftsup.supervisor.startup import read_history
+
+
+@dataclass
+class Restored:
+    history: RunState
+    log: list[Blob]
+    """The pieces of the log that were whole."""
+    notices: list[str] = field(default_factory=list)
+
+
+def restore_log(
+    shelf: Shelf, records: list[Record], bulletin: Bulletin | None, run: RunDir
+) -> Restored:
+    """The longest log that any record vouches for, and what the last container published after."""
+    run.checkpoints.mkdir(parents=True, exist_ok=True)
+    pieces: list[Blob] = []
+    for record in records:
+        if record.log_bytes <= sum(piece.bytes for piece in pieces):
+            continue
+        with (trial := run.path / ".events.partial").open("wb") as file:
+            whole = shelf.copy_log(record, file)
+        if sum(piece.bytes for piece in whole) > sum(piece.bytes for piece in pieces):
+            pieces = whole
+            trial.replace(run.events)
+        trial.unlink(missing_ok=True)
+    if records and bulletin is not None and bulletin.continues(records[0]):
+        _append(run, bulletin.after(sum(piece.bytes for piece in pieces)))
+    if records and records[0].config is not None:
+        run.config.write_text(records[0].config)
+        # Even with no log, this marks the folder and its config as a run's.
+        run.events.touch()
+    restored = Restored(read_history(run), pieces)
+    if records and pieces != records[0].log:
+        restored.notices.append(
+            "a piece of the log on the Volume is torn or damaged, so the history may have a gap"
+        )
+    return restored
+
+
+def restore_checkpoint(
+    shelf: Shelf, records: list[Record], restored: Restored, run: RunDir
+) -> list[Kept]:
+    """Copies the newest that verifies. Returns it last, after the older ones that stay."""
+    known = dict.fromkeys(kept for record in records for kept in reversed(record.checkpoints))
+    candidates = list(known) if records else shelf.unrecorded_checkpoints()[::-1]
+    # The container may have been lost between a rollback and its next commit.
+    candidates.sort(key=lambda kept: _is_retired(kept, restored.history))
+    problems = []
+    for index, kept in enumerate(candidates):
+        try:
+            shelf.copy_checkpoint(kept, run.checkpoints)
+        except Damaged as error:
+            problems.append(str(error))
+            continue
+        name = checkpoint_name(kept.step)
+        restored.notices += [f"on the Volume, {problem}. Using {name}" for problem in problems]
+        _amend_log(run, restored.history, kept.step)
+        older = {each.step: each for each in candidates[:index:-1] if each.step < kept.step}
+        return [*(older[step] for step in sorted(older)), kept]
+    if candidates or (not records and shelf.names(CHECKPOINTS)):
+        raise FtsupError(
+            "this run had durable checkpoints, but none can be used "
+            f"({'; '.join(problems) or 'no manifest is whole'}). Nothing was changed. "
+            "Put an intact copy back on the Volume, or start a new run with another --name"
+        )
+    _amend_log(run, restored.history, None)
+    return []
+
+
+def restore_bundle(shelf: Shelf, blob: Blob | None, folder: Path) -> None:
+    """A damaged one is no loss: it is only a cache, or a convenience."""
+    if blob is not None:
+        with suppress(Damaged), tempfile.TemporaryFile() as packed:
+            shelf.copy(blob, packed)
+            packed.seek(0)
+            bundles.unpack(packed, folder)
+
+
+def append_event(run: RunDir, history: RunState, event: ev.Event) -> None:
+    """Only while no supervisor runs."""
+    _append(run, msgspec.json.encode(event) + b"\n")
+    history.apply(event)
+
+
+def _append(run: RunDir, lines: bytes) -> None:
+    if lines:
+        with run.events.open("ab") as log:
+            log.write(lines)
+
+
+def _is_retired(kept: Kept, history: RunState) -> bool:
+    for event in reversed(history.history):
+        if isinstance(event, ev.CheckpointCommitted) and event.step == kept.step:
+            break
+        if isinstance(event, ev.CheckpointRemoved) and event.step == kept.step:
+            return event.reason == "retired"
+    return False
+
+
+def _amend_log(run: RunDir, history: RunState, durable: int | None) -> None:
+    """Says what the lost container could not: which of its checkpoints outlived it."""
+    if history.started is None:
+        return
+    then = history.timeline.end
+    if durable is not None and (history.durable is None or history.durable.step != durable):
+        append_event(run, history, ev.CheckpointDurable(then, durable))
+    for step in sorted(history.checkpoints):
+        if durable is None or step > durable:
+            append_event(run, history, ev.CheckpointRemoved(then, step, "lost"))

@@ -1,0 +1,114 @@
+"""The way to Modal's service: the client, its credentials, and its errors as ftsup's."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from ftsup.protocol.errors import FtsupError, UsageError
+from ftsup.supervisor.modal.job import RUNS_VOLUME, Outcome
+from ftsup.supervisor.modal.relay import BOARD, REQUESTS, Relay
+from ftsup.supervisor.modal.shelf import Shelf
+
+# Any one of these is a way to log in. The client says if it is incomplete.
+_CREDENTIALS = ("token_id", "access_token", "oauth_refresh_token", "oauth_jwt_key", "oidc_trust_id")
+_LOG_IN = "run `modal token new`, or set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET"
+
+
+class Unreachable(FtsupError):
+    pass
+
+
+def require_client() -> None:
+    """Looks only at this machine."""
+    # A folder named `modal` in the working directory is no client.
+    if (spec := importlib.util.find_spec("modal")) is None or spec.origin is None:
+        raise UsageError("this needs Modal's client; install it with: pip install 'ftsup[modal]'")
+    from modal.config import config
+
+    if not any(config.get(name) for name in _CREDENTIALS):
+        raise UsageError(f"there are no Modal credentials on this machine; {_LOG_IN}")
+
+
+@contextmanager
+def reaching_modal() -> Iterator[None]:
+    from modal import exception
+
+    try:
+        yield
+    except exception.AuthError as error:
+        raise UsageError(f"Modal refuses the credentials ({error}); {_LOG_IN}") from None
+    except (exception.InvalidError, exception.NotFoundError) as error:
+        raise UsageError(f"Modal refuses this: {error}") from None
+    except (exception.Error, ConnectionError, TimeoutError) as error:
+        raise Unreachable(
+            f"a request to Modal failed ({type(error).__name__}: {error}); try again"
+        ) from None
+
+
+def open_relay(name: str) -> Relay:
+    import modal
+
+    board = modal.Dict.from_name(BOARD, create_if_missing=True)
+    return Relay(name, board, modal.Queue.from_name(REQUESTS, create_if_missing=True))
+
+
+def call_outcome(call_id: str) -> Outcome | None:
+    """None while the call is queued, running, or between two containers."""
+    import modal
+    from modal import exception
+
+    trouble_on_the_way = (
+        exception.AuthError,
+        exception.ConnectionError,
+        exception.InternalError,
+        exception.PermissionDeniedError,
+        exception.ResourceExhaustedError,
+        exception.ServiceError,
+        ConnectionError,
+    )
+    try:
+        return msgspec.json.decode(modal.FunctionCall.from_id(call_id).get(timeout=0), type=Outcome)
+    except TimeoutError:
+        return None
+    except trouble_on_the_way:
+        raise
+    except Exception as error:  # Whatever the last container raised, or Modal's word on it.
+        return Outcome(
+            "lost", 1, f"Modal has ended the call ({str(error) or type(error).__name__})"
+        )
+
+
+def cancel_call(call_id: str) -> None:
+    import modal
+
+    modal.FunctionCall.from_id(call_id).cancel(terminate_containers=True)
+
+
+def list_folder(volume: Any, path: str) -> list[str]:
+    from modal.exception import NotFoundError
+
+    try:
+        return [entry.path.rstrip("/").rpartition("/")[2] for entry in volume.listdir(path)]
+    except (NotFoundError, FileNotFoundError):
+        return []
+
+
+class RemoteShelf(Shelf):
+    """A run's folder as it was last committed."""
+
+    def __init__(self, name: str) -> None:
+        import modal
+
+        self._name, self._volume = name, modal.Volume.from_name(RUNS_VOLUME)
+
+    def names(self, folder: str) -> list[str]:
+        return list_folder(self._volume, f"/{self._name}/{folder}")
+
+    def blocks(self, path: str) -> Iterator[bytes]:
+        yield from self._volume.read_file(f"/{self._name}/{path}")
+
+    def all_runs(self) -> list[str]:
+        return sorted(list_folder(self._volume, "/"))

@@ -1,0 +1,96 @@
+"""The supervisor as a child of the container's function, and the reasons for ending it early."""
+
+import os
+import signal
+import subprocess
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ftsup.protocol import control
+from ftsup.protocol.errors import FtsupError
+from ftsup.protocol.rundir import RunDir
+from ftsup.supervisor.modal.job import LOCAL, WORK, in_container
+from ftsup.supervisor.modal.limits import STOP
+from ftsup.supervisor.shell.children import python_command
+from ftsup.supervisor.startup import Succession
+
+_INSIDE = "ftsup.cli.modal.inside"
+
+
+class Briefing(msgspec.Struct):
+    """What the child reads on its input."""
+
+    run_dir: str
+    settings: dict[str, Any]
+    succession: Succession
+    notices: list[str]
+
+
+def refusal_file(run: RunDir) -> Path:
+    """Where the child says why it would not start."""
+    return run.path / ".refusal"
+
+
+def compile_cache() -> Path:
+    return in_container(LOCAL) / "compiled"
+
+
+class Supervised:
+    def __init__(self, run: RunDir) -> None:
+        self._run = run
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.RLock()
+        self.leaving: tuple[str, str] | None = None
+        """Why it was asked to stop: a word of `limits.py`, and a sentence."""
+
+    def start(self, briefing: Briefing) -> bool:
+        """False if it has been asked to stop already."""
+        work, compiled = in_container(WORK), compile_cache()
+        work.mkdir(parents=True, exist_ok=True)
+        caches = {
+            "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor"),
+            "TRITON_CACHE_DIR": str(compiled / "triton"),
+        }
+        with self._lock:
+            if self.leaving is not None:
+                return False
+            self._process = subprocess.Popen(
+                python_command(_INSIDE),
+                cwd=work,
+                env=caches | dict(os.environ),
+                stdin=subprocess.PIPE,
+                start_new_session=True,
+            )
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(msgspec.json.encode(briefing))
+        return True
+
+    def wait(self, timeout_s: float) -> int | None:
+        assert self._process is not None
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout_s)
+        return self._process.returncode
+
+    def leave(self, why: str, reason: str, now: bool = False) -> None:
+        """From any thread. The first reason stands, except that a stop overrides any other."""
+        with self._lock:
+            if self.leaving is None or (why == STOP and self.leaving[0] != STOP):
+                self.leaving = why, reason
+            process = self._process
+        if process is None or process.returncode is not None:
+            return
+        try:
+            control.ask(self._run, control.Stop(now=now, reason=reason), control.Accepted, 3.0)
+        except FtsupError:
+            # It takes no requests yet, so it has nothing to save; or it is slow, and will.
+            process.send_signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        """Its guardian sees to the ranks."""
+        if self._process is not None:
+            self._process.kill()
