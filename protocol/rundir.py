@@ -119,8 +119,13 @@ def find_run(name: str | None, to_change: bool = False) -> RunDir:
     """The run that RUN names; left out, the one live run, else the newest."""
     if name is not None:
         for path in (Path(name), RUNS / name):
-            if RunDir(path).is_run():
-                return RunDir(path)
+            if (run := RunDir(path)).is_run():
+                if to_change and run.modal_file.exists() and not run.is_live():
+                    raise UsageError(
+                        f"{path} is only the copy of a run on Modal; "
+                        f"use the same command under `ftsup modal`, with the name {run.name}"
+                    )
+                return run
         known = ", ".join(run.name for run in list_runs()[-5:])
         hint = f"the newest under runs/ are: {known}" if known else "start one with `ftsup start`"
         raise UsageError(f"{name} is neither a run directory nor a name under runs/; {hint}")

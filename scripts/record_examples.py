@@ -2,6 +2,7 @@
 
     python scripts/record_examples.py [NAME ...]
 
+lost-container runs `ftsup modal` against the tests' local stand-in for the service.
 Only the host's name and the paths of this machine are changed in what the runs wrote.
 """
 
@@ -17,6 +18,7 @@ from pathlib import Path
 
 from ftsup.protocol.eventlog import fold_log
 from ftsup.protocol.rundir import RunDir
+from tests.modal.cloud import Cloud
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMON = "--nproc-per-node 4 --device cpu --model tiny --steps 80 --ckpt-every 25"
@@ -33,6 +35,7 @@ EXAMPLES = {
     ),
     # A slot that is at fault three times in a row is taken out of use.
     "shrink": ("--min-ranks 3 --fault crash:3@20 --fault crash:3@30 --fault crash:3@40", {"crash"}),
+    "lost-container": ("--steps 160 --fault container:0@90", {"lost_host"}),
 }
 
 
@@ -46,12 +49,29 @@ def anonymous(text: str, folder: str) -> str:
     return text
 
 
+def train_here(folder: str, name: str, options: list[str]) -> RunDir:
+    command = [sys.executable, "-m", "ftsup", "run", *options, "--run-dir", name]
+    subprocess.run(command, cwd=folder, check=True)
+    return RunDir(Path(folder, name))
+
+
+def train_on_the_stand_in(folder: str, name: str, options: list[str]) -> RunDir:
+    # The dashboard and the report show the run's name, so the label travels with the log.
+    cloud = Cloud(folder, f"{name}-on-local-stand-in")
+    try:
+        cloud.launch(*options, "--no-wait")
+        cloud.wait_for_the_end()
+        cloud.modal("pull")
+    finally:
+        cloud.close()
+    return RunDir(cloud.dir)
+
+
 def record(name: str) -> None:
     options, kinds = EXAMPLES[name]
     with tempfile.TemporaryDirectory() as folder:
-        run = RunDir(Path(folder, name))
-        command = [sys.executable, "-m", "ftsup", "run", *f"{COMMON} {options}".split()]
-        subprocess.run([*command, "--run-dir", name], cwd=folder, check=True)
+        train = train_on_the_stand_in if name == "lost-container" else train_here
+        run = train(folder, name, f"{COMMON} {options}".split())
         found = {incident.opened.kind for incident in fold_log(run.events).incidents}
         if found != kinds:
             sys.exit(f"{name} had the incidents {found}, not {kinds}; try on a quieter machine")

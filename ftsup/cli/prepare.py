@@ -255,6 +255,8 @@ def _lay_out(run: RunDir, config: RunConfig) -> None:
         run.logs.mkdir(exist_ok=True)
         check_storage(run.checkpoints)
         replace_file(run.config, data)
+        # A copy pulled from Modal is a run of its own from here on.
+        run.modal_file.unlink(missing_ok=True)
     except UnicodeEncodeError:
         raise UsageError("a path or an argument is not valid UTF-8; rename it") from None
     except OSError as error:

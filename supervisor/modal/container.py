@@ -20,9 +20,9 @@ from ftsup.supervisor.modal import limits, restore
 from ftsup.supervisor.modal.copier import Copier
 from ftsup.supervisor.modal.job import LOCAL, RUNS_MOUNT, Job, Outcome, in_container
 from ftsup.supervisor.modal.keeper import Keeper
-from ftsup.supervisor.modal.liaison import STOPPED_BY_USER, Liaison
+from ftsup.supervisor.modal.liaison import Liaison
 from ftsup.supervisor.modal.record import Record, Tally
-from ftsup.supervisor.modal.relay import Relay
+from ftsup.supervisor.modal.relay import STOPPED_BY_USER, Relay
 from ftsup.supervisor.modal.resources import working_s
 from ftsup.supervisor.modal.shelf import MountedShelf
 from ftsup.supervisor.modal.supervised import Briefing, Supervised, compile_cache, refusal_file
@@ -77,6 +77,11 @@ class Container:
                 liaison.open()
                 self._set_alarms()
                 ending = self._supervise(keeper, liaison, restored, last, prepare_data)
+            if refusal_file(run).exists() and record.checkpoints and records:
+                # Or the next launch would inherit the very settings that were refused.
+                keeper.record = replace(
+                    keeper.record, job=replace(records[0].job, launch=job.launch)
+                )
             return _SUPERSEDED if self._superseded else self._close(keeper, history, ending)
         finally:
             if not self._superseded:

@@ -45,6 +45,10 @@ class Copier:
         """In the last seconds of a container only the checkpoint and the log matter."""
         self._wanted: Checkpoint | None = None
         self._news: list[control.Copy] = []
+        self._restored = {checkpoint.step for checkpoint in scan(run)}
+        if self._restored and history.durable is None:
+            # The log that told of it is gone.
+            self._news.append(control.Copy(state="durable", step=max(self._restored)))
         self._failures = 0
         self._due_at, self._retry_at = time.monotonic() + LOG_EVERY_S, 0.0
         self._compiled = compiled
@@ -65,7 +69,8 @@ class Copier:
                 self._due_at = 0.0
         if changed:
             # A copy that is slower than the checkpoints passes some over.
-            committed = [each for each in scan(self._run) if each.step in self.state.checkpoints]
+            known = self._restored | self.state.checkpoints.keys()
+            committed = [each for each in scan(self._run) if each.step in known]
             self._wanted = committed[-1] if committed else None
 
     def work(self) -> None:

@@ -64,7 +64,9 @@ class Keeper:
         # A number is never used twice: files of a save that failed may have been committed.
         self._number += 1
         record = replace(self.record, number=self._number, tally=tally, outcome=outcome)
-        self._remove_unneeded()
+        # Until this container has a durable record, its successor may need any earlier one.
+        if self.record.number:
+            self._remove_unneeded()
         if checkpoint is not None:
             # Any from this step on belong to a branch that a rollback has abandoned.
             older = [kept for kept in record.checkpoints if kept.step < checkpoint.step]

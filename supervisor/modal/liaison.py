@@ -14,7 +14,6 @@ from ftsup.supervisor.modal.relay import Bulletin, Letter, Relay
 _PUBLISH_S = 0.5
 _PUBLISHED_PER_LOOK = 6
 _TAIL_BYTES = 512 << 10
-STOPPED_BY_USER = "`ftsup modal stop`"
 
 
 class Liaison:

@@ -4,7 +4,6 @@ Both need the workspace's credentials. Neither is durable, and the run goes on w
 """
 
 import queue
-import time
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,7 +13,7 @@ from ftsup.supervisor.modal.record import Blob, Record
 
 BOARD, REQUESTS = "ftsup-board", "ftsup-requests"
 RELAY_VERSION = 1
-_SILENT_S = 20.0
+STOPPED_BY_USER = "`ftsup modal stop`"
 T = TypeVar("T")
 
 
@@ -38,10 +37,7 @@ class Bulletin(msgspec.Struct, kw_only=True):
     """Whole lines that follow them."""
     status: control.Status | None = None
     last: bool = False
-
-    @property
-    def is_fresh(self) -> bool:
-        return not self.last and time.time() - self.at < _SILENT_S
+    """The container is on its way out."""
 
     def continues(self, record: Record) -> bool:
         return (self.launch, self.container) == (record.job.launch, record.container)

@@ -1,5 +1,6 @@
 """A run on Modal, as the laptop sees it and steers it."""
 
+import math
 import secrets
 import time
 from contextlib import suppress
@@ -7,17 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftsup.protocol import control
-from ftsup.protocol.errors import UsageError
+from ftsup.protocol.errors import EXIT_STOPPED, UsageError
 from ftsup.protocol.rundir import MIRRORS
 from ftsup.supervisor.modal import service
 from ftsup.supervisor.modal.job import Outcome
 from ftsup.supervisor.modal.mirror import Mirror, read_mark
 from ftsup.supervisor.modal.record import Record
-from ftsup.supervisor.modal.relay import Bulletin, Letter, Orders
+from ftsup.supervisor.modal.relay import STOPPED_BY_USER, Bulletin, Letter, Orders
 from ftsup.supervisor.modal.shelf import Damaged
 
 POLL_S = 0.25
 _TRIES = 3
+_SILENT_S, _NEXT_BULLETIN_S = 20.0, 2.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,20 @@ class Remote:
         self.mirror = Mirror(folder or MIRRORS / name)
         self.run = self.mirror.run
         self.shelf, self._relay = service.RemoteShelf(name), service.open_relay(name)
+        self._heard: tuple[float, float] | None = None
+        """The latest bulletin's time, and when it was new, on this machine's clock."""
+
+    def _is_there(self, bulletin: Bulletin | None) -> bool:
+        """Whether its container lives. The two clocks need not agree."""
+        if bulletin is None or bulletin.last:
+            return False
+        if self._heard is None and abs(time.time() - bulletin.at) > _SILENT_S:
+            self._heard = bulletin.at, -math.inf
+            time.sleep(_NEXT_BULLETIN_S)
+            return self._is_there(self._relay.bulletin())
+        if self._heard is None or self._heard[0] != bulletin.at:
+            self._heard = bulletin.at, time.monotonic()
+        return time.monotonic() - self._heard[1] < _SILENT_S
 
     def _orders(self) -> Orders | None:
         """Modal forgets them after a week in which nobody has looked."""
@@ -70,9 +86,11 @@ class Remote:
         call = orders.call if orders else None
         # The call first: if it was over by then, all that it wrote is on the Volume.
         outcome = service.call_outcome(call) if call else None
+        if outcome is not None and outcome.state == "lost" and orders is not None and orders.stop:
+            outcome = Outcome("stopped", EXIT_STOPPED, STOPPED_BY_USER)
         bulletin, record = self._relay.bulletin(), None
         is_ours = bulletin is not None and orders is not None and bulletin.launch == orders.launch
-        present = bulletin if bulletin and is_ours and bulletin.is_fresh and not outcome else None
+        present = bulletin if is_ours and not outcome and self._is_there(bulletin) else None
         running = present is not None or (call is not None and outcome is None)
         if present is not None:
             pieces, tail = present.log, present.tail
@@ -126,7 +144,7 @@ class Remote:
                     raise control.NotRunning(f"the container of {self.name} does not answer")
                 time.sleep(POLL_S)
                 latest = self._relay.bulletin()
-                is_there = latest is not None and latest.is_fresh and latest.container == container
+                is_there = bool(latest and latest.container == container and self._is_there(latest))
         return control.expected(reply, expect)
 
     def order_stop(self) -> None:
@@ -135,6 +153,6 @@ class Remote:
             if (orders := self._orders()) is not None:
                 self._relay.give_orders(Orders(orders.launch, orders.call, stop=True))
 
-    def cancel(self, call: str) -> None:
+    def cancel(self, call: str, at_once: bool) -> None:
         with service.reaching_modal():
-            service.cancel_call(call)
+            service.cancel_call(call, at_once)

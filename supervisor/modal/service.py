@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ftsup.protocol.errors import FtsupError, UsageError
+from ftsup.protocol.errors import EXIT_FAILED, FtsupError, UsageError
 from ftsup.supervisor.modal.job import RUNS_VOLUME, Outcome
 from ftsup.supervisor.modal.relay import BOARD, REQUESTS, Relay
 from ftsup.supervisor.modal.shelf import Shelf
@@ -77,14 +77,15 @@ def call_outcome(call_id: str) -> Outcome | None:
         raise
     except Exception as error:  # Whatever the last container raised, or Modal's word on it.
         return Outcome(
-            "lost", 1, f"Modal has ended the call ({str(error) or type(error).__name__})"
+            "lost", EXIT_FAILED, f"Modal has ended the call ({str(error) or type(error).__name__})"
         )
 
 
-def cancel_call(call_id: str) -> None:
+def cancel_call(call_id: str, at_once: bool) -> None:
+    """Unless `at_once`, a container that is there gets to save."""
     import modal
 
-    modal.FunctionCall.from_id(call_id).cancel(terminate_containers=True)
+    modal.FunctionCall.from_id(call_id).cancel(terminate_containers=at_once)
 
 
 def list_folder(volume: Any, path: str) -> list[str]:

@@ -45,6 +45,11 @@ class Durability:
     def end(self, ending: ev.RunEnded) -> None:
         self._ending = ending
         self._end_if_safe()
+        if self.delays_the_end:
+            timeouts = self._context.config.timeouts
+            problem = f"the last checkpoint was not durable after {timeouts.save}; resume the run"
+            given_up = control.Copy(state="given_up", problem=problem)
+            self._context.loop.later(timeouts.seconds("save"), lambda: self.hear(given_up))
 
     def _end_if_safe(self) -> None:
         ending, state = self._ending, self._context.journal.state

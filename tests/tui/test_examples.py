@@ -14,6 +14,7 @@ AT_THE_LAST_INCIDENT = {
     "clean": ["No later incident"],
     "crash": ["✖ ▸2 crashed", "SIGKILL"],
     "hang": ["✖ ▸2 hung", "○ 3 waiting"],
+    "lost-container": ["local-stand-in", "lost host at step"],
     "mixed": ["✖ ▸2 hung", "crash r1", "NaN r3"],
     "nan": ["✖ ▸1 NaN", "non-finite"],
     "shrink": ["crash on rank 3"],

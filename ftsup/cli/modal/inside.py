@@ -20,7 +20,6 @@ def main() -> None:
     for name in PATH_SETTINGS:
         if train.get(name, "").startswith("/"):
             train[name] = str(in_container(train[name]))
-    write_mark(run)
     try:
         startup = prepare(Wishes(briefing.settings, None, run.path, briefing.notices))
     except FtsupError as error:
@@ -30,5 +29,7 @@ def main() -> None:
         sys.exit(error.exit_code)
     if isinstance(startup, AlreadyFinished):
         sys.exit(report_finished(startup, as_json=False))
+    # So that what it prints names the commands for Modal.
+    write_mark(run)
     startup.succession = briefing.succession
     sys.exit(supervise(startup, as_json=False))

@@ -50,6 +50,11 @@ def start_on_modal(
             f"run {name} is on Modal already; stop it with `ftsup modal stop {name}`, "
             "or choose another --name"
         )
+    if seen.record is None and remote.run.events.exists() and remote.run.events.stat().st_size:
+        raise UsageError(
+            f"{remote.run.path} is the copy of a run that is no longer on Modal, and would be "
+            "overwritten; move it, or choose another --name"
+        )
     plan = plan or make_plan(name, wishes, given, seen.record.job if seen.record else None)
     remote.mirror.create()
     follower = Follower(remote.run, quiet=as_json, config=plan.config)

@@ -52,7 +52,7 @@ def request_stop(remote: Remote, now: bool) -> None:
             remote.ask(control.Stop(now=now), control.Accepted)
     elif seen.running and seen.call is not None:
         # There is nothing to save, and no reason to pay for a container that would only leave.
-        remote.cancel(seen.call)
+        remote.cancel(seen.call, at_once=now)
 
 
 def stop_run(name: str | None, now: bool, as_json: bool) -> int:
@@ -65,7 +65,7 @@ def stop_run(name: str | None, now: bool, as_json: bool) -> int:
         seen = watch(remote, follower, lambda: time.monotonic() > deadline)
         if seen.running and seen.call is not None:
             follower.say("the container has not stopped in time, so its call is cancelled")
-            remote.cancel(seen.call)
+            remote.cancel(seen.call, at_once=True)
             seen = watch(remote, follower, lambda: False)
     if not (follower.events_seen and follower.state.ended):
         follower.say(f"run {remote.name} is {'stopped' if was_running else 'not running'}")
