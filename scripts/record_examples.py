@@ -55,9 +55,9 @@ def train_here(folder: str, name: str, options: list[str]) -> RunDir:
     return RunDir(Path(folder, name))
 
 
-def train_on_the_stand_in(folder: str, name: str, options: list[str]) -> RunDir:
+def train_on_the_stand_in(folder: str, options: list[str]) -> RunDir:
     # The dashboard and the report show the run's name, so the label travels with the log.
-    cloud = Cloud(folder, f"{name}-on-local-stand-in")
+    cloud = Cloud(folder, "local-stand-in")
     try:
         cloud.launch(*options, "--no-wait")
         cloud.wait_for_the_end()
@@ -70,8 +70,9 @@ def train_on_the_stand_in(folder: str, name: str, options: list[str]) -> RunDir:
 def record(name: str) -> None:
     options, kinds = EXAMPLES[name]
     with tempfile.TemporaryDirectory() as folder:
-        train = train_on_the_stand_in if name == "lost-container" else train_here
-        run = train(folder, name, f"{COMMON} {options}".split())
+        words = f"{COMMON} {options}".split()
+        on_modal = name == "lost-container"
+        run = train_on_the_stand_in(folder, words) if on_modal else train_here(folder, name, words)
         found = {incident.opened.kind for incident in fold_log(run.events).incidents}
         if found != kinds:
             sys.exit(f"{name} had the incidents {found}, not {kinds}; try on a quieter machine")
