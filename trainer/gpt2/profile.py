@@ -34,7 +34,8 @@ class CommunicationProfile:
     def stop(self) -> dict[str, float]:
         self._wait()
         self._profile.stop()
-        recorded = self._profile.profiler and self._profile.profiler.kineto_results
+        assert self._profile.profiler is not None
+        recorded = self._profile.profiler.kineto_results
         assert recorded is not None
         # `events()` would build a tree of them, which takes several times as long as the step.
         events = recorded.events()
