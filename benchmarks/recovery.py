@@ -3,6 +3,8 @@
 One rank faults after its forward pass, half-way between two saves, which come every 20 steps.
 """
 
+import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
@@ -33,22 +35,26 @@ class Contender(NamedTuple):
     settings: dict[str, Any]
 
 
-def _contenders(bench: Bench, strategy: str) -> dict[str, Contender]:
-    limit_s = launchers.tight_limit_s(bench.device)
+def _contenders(bench: Bench, strategy: str, in_full: bool) -> dict[str, Contender]:
+    """What no target rests on, or what waits on a fixed timer, runs only `in_full`."""
     hangs = HANGS[:1] if bench.quick else HANGS
-    found = {
-        HOT: Contender("ftsup", ("crash", "crash", *hangs, "container"), {}),
-        WARM: Contender("ftsup", ("crash", "crash"), {"standby": "warm"}),
-    }
-    if bench.quick:
-        return found | {TORCHRUN: Contender("torchrun", ("crash",), {})}
+    container = ("container",) if in_full else ()
+    limit_s = launchers.tight_limit_s(bench.device)
     timeout = {"group_timeout_s": max(_GROUP_TIMEOUT_S, limit_s)}
+    found = {
+        HOT: Contender("ftsup", ("crash", "crash", *hangs, *container), {}),
+        WARM: Contender("ftsup", ("crash", "crash"), {"standby": "warm"}),
+        TORCHRUN: Contender("torchrun", ("crash",), timeout),
+    }
+    if not in_full:
+        return found
     found[TORCHRUN] = Contender("torchrun", ("crash", "stop", "container"), timeout)
-    found[WATCHDOG] = Contender("torchrun", ("stop",), {"watchdog_s": limit_s})
-    if strategy == "ddp" and launchers.is_installed(FT_LAUNCHER):
-        found[FT_LAUNCHER] = Contender(FT_LAUNCHER, ("crash", "stop"), {})
-    if strategy == "ddp" and bench.device == "cpu" and launchers.is_installed(TORCHFT):
-        found[TORCHFT] = Contender(TORCHFT, ("crash",), {"group_timeout_s": _GROUP_TIMEOUT_S})
+    if strategy == "ddp":
+        found[WATCHDOG] = Contender("torchrun", ("stop",), {"watchdog_s": limit_s})
+        if launchers.is_installed(FT_LAUNCHER):
+            found[FT_LAUNCHER] = Contender(FT_LAUNCHER, ("crash", "stop"), {})
+        if bench.device == "cpu" and launchers.is_installed(TORCHFT):
+            found[TORCHFT] = Contender(TORCHFT, ("crash",), {"group_timeout_s": 1.0})
     return found
 
 
@@ -56,7 +62,7 @@ def _measure(bench: Bench, strategy: str, name: str, contender: Contender) -> li
     launcher, kinds, settings = contender
     faults = tuple((kind, _FIRST_STEP + SAVE_EVERY * number) for number, kind in enumerate(kinds))
     # Under torchft the others go on, so the job must last until the lost rank is back.
-    steps = faults[-1][1] + (90 if launcher == TORCHFT else 2)
+    steps = faults[-1][1] + (70 if launcher == TORCHFT else 2)
     job = job_for(bench, launcher, strategy, steps, faults=faults, save_every=SAVE_EVERY)
     trace = perform(bench, job.but(**settings))
     trace.require_restarts(len(faults))
@@ -74,13 +80,16 @@ def _measure(bench: Bench, strategy: str, name: str, contender: Contender) -> li
 
 
 def run(bench: Bench) -> dict[str, Any]:
-    plans = {strategy: _contenders(bench, strategy) for strategy in bench.strategies}
-    variants = [(strategy, name) for strategy, named in plans.items() for name in named]
-    taken = bench.alternate(variants, lambda v: _measure(bench, *v, plans[v[0]][v[1]]))
     samples = defaultdict(list)
-    for (strategy, _), runs in taken.items():
-        for row in (row for rows in runs for row in rows):
-            samples[strategy, row.pop("launcher"), row.pop("fault")].append(row)
+    for repeat, strategy in itertools.product(range(bench.repeats), bench.strategies):
+        in_full = repeat % 2 == 0 and not bench.quick
+        for name, contender in _contenders(bench, strategy, in_full).items():
+            for row in _measure(bench, strategy, name, contender):
+                key = strategy, row.pop("launcher"), row.pop("fault")
+                samples[key].append(row)
+                print(
+                    f"  {repeat + 1} {key}: {row['recover_s']:.2f} s", file=sys.stderr, flush=True
+                )
     for (strategy, _, _), rows in samples.items():
         # torchrun's step is the unit, since a standby or a writer lengthens some of ftsup's.
         step_s = median(row["step_s"] for row in samples[strategy, TORCHRUN, "crash"])
@@ -111,7 +120,8 @@ def tables(result: dict[str, Any]) -> Iterator[Table]:
             [STRATEGY_NAMES[row["strategy"]], row["launcher"], *_cells(row)]
             for row in _rows(result, fault=fault)
         ]
-        yield Table(title, ["Strategy", "Launcher", *columns], rows)
+        if rows:
+            yield Table(title, ["Strategy", "Launcher", *columns], rows)
     rows = [
         [STRATEGY_NAMES[row["strategy"]], row["fault"], *_cells(row)]
         for row in _rows(result, launcher=HOT)
@@ -167,6 +177,7 @@ def plot(result: dict[str, Any], figure: Figure) -> None:
     figure.suptitle(f"Seconds from a fault until its step is done, {STRATEGY_NAMES[strategy]}")
     shown = [row for row in _rows(result, strategy=strategy) if _FIRST not in row["launcher"]]
     groups = {fault: [row for row in shown if row["fault"] == fault] for fault in _TITLES}
+    groups = {fault: rows for fault, rows in groups.items() if rows}
     heights = [len(rows) for rows in groups.values()]
     panels = figure.subplots(len(groups), sharex=True, height_ratios=heights)
     for axes, (fault, rows) in zip(panels, groups.items(), strict=True):

@@ -7,8 +7,8 @@ from benchmarks.bench import STRATEGY_NAMES, Bench, Table, Target, ranged, sprea
 from benchmarks.stage import job_for, perform, perform_in_turns
 
 CRASH_EVERY_S = 15.0
-# The undisturbed run only has to give the speed of a step, so it gets a fifth of the time.
-_CALM_SHARE = 5
+# The undisturbed run only has to give the speed of a step, so it gets a sixth of the time.
+_CALM_SHARE = 6
 _SETTLED_STEP = 30
 
 

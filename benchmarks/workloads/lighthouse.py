@@ -34,6 +34,8 @@ def main() -> None:
         if os.WIFSIGNALED(status):
             start(rank)
         elif status:
+            for _, process in replicas.values():
+                process.kill()
             sys.exit(f"replica {rank} failed")
 
 

@@ -20,6 +20,15 @@ from torchft.checkpointing.pg_transport import PGTransport
 from benchmarks.workloads.model import build_trainer
 
 
+def average_gradients(manager: torchft.Manager, model: torch.nn.Module) -> None:
+    """In one piece. torchft 0.2's own DDP wrapper raises when a peer dies during its all-reduce."""
+    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    flat = torch.cat([gradient.view(-1) for gradient in gradients])
+    manager.allreduce(flat).wait()
+    for gradient, mean in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+        gradient.view(-1).copy_(mean)
+
+
 def main() -> None:
     job, device = marks.job, torch.device(marks.job.device)
     # With no process group the trainer's model is bare, and its batches are the whole job's.
@@ -30,15 +39,14 @@ def main() -> None:
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
-    timeout = timedelta(seconds=job.group_timeout_s)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    group = torchft.ProcessGroupGloo(timeout)
+    # Survivors that are not the lost rank's neighbours in the ring wait for this timeout.
+    group = torchft.ProcessGroupGloo(timedelta(seconds=job.group_timeout_s))
     manager = torchft.Manager(
         group,
         load,
         lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
         min_replica_size=job.ranks - 1,
-        timeout=timeout,
         rank=0,
         world_size=1,
         store_addr="127.0.0.1",
@@ -46,9 +54,8 @@ def main() -> None:
         lighthouse_addr=os.environ["LIGHTHOUSE"],
         replica_id=f"replica_{marks.rank}",
         hostname="127.0.0.1",
-        checkpoint_transport=PGTransport(group, timeout, device),
+        checkpoint_transport=PGTransport(group, timedelta(seconds=10), device),
     )
-    replicated = torchft.DistributedDataParallel(manager, model)
     guarded = torchft.Optimizer(manager, optimizer)
     marks.note("built")
     while (step := manager.current_step()) < job.steps:
@@ -56,10 +63,11 @@ def main() -> None:
         guarded.zero_grad()
         (batch,) = trainer.batches[step]
         share = slice(marks.rank, None, job.ranks)
-        loss = replicated(batch.inputs[share], batch.targets[share])
+        loss = model(batch.inputs[share], batch.targets[share])
         if kind:
             marks.suffer(kind, step)
         loss.backward()
+        average_gradients(manager, model)
         torch.nn.utils.clip_grad_norm_(model.parameters(), trainer.recipe.train.grad_clip)
         guarded.step()
         if manager.current_step() > step:

@@ -6,6 +6,8 @@ import os
 import signal
 import threading
 import time
+import traceback
+from types import FrameType
 from typing import Any
 
 from ftsup.protocol.faults import Fault
@@ -17,6 +19,8 @@ from ftsup.trainer.runtime.link import Link
 _SUDDEN = ("crash", "hang", "exception", "deadlock", "gil", "torn", "container")
 _RECORDING_TIMEOUT_S = 30.0
 _LEAST_DELAY_S = 0.1
+_RETRY_S = 0.001
+_HOLDING_LOCKS = ("ftsup.trainer.runtime.agent", "ftsup.trainer.runtime.link")
 
 
 class InjectedFault(RuntimeError):
@@ -32,7 +36,15 @@ class Injector:
         self._step: int | None = None
         self._delay_s = 0.0
         if threading.current_thread() is threading.main_thread():
-            signal.signal(FAULT_SIGNAL, lambda *_: self.strike())
+            signal.signal(FAULT_SIGNAL, self._interrupted)
+
+    def _interrupted(self, number: int, frame: FrameType | None) -> None:
+        callers = traceback.walk_stack(frame) if frame else ()
+        if any(caller.f_globals.get("__name__") in _HOLDING_LOCKS for caller, _ in callers):
+            # A deadlock here would stop the heartbeats too, and be another kind of fault.
+            _interrupt_after(_RETRY_S)
+        else:
+            self.strike()
 
     def arm(self, faults: list[Fault]) -> None:
         for fault in faults:
@@ -56,9 +68,7 @@ class Injector:
             else:
                 self._due.append(fault)
                 # Half-way through the step; should it end sooner, `strike` is called then.
-                timer = threading.Timer(usual_s / 2, _thread.interrupt_main, [FAULT_SIGNAL])
-                timer.daemon = True
-                timer.start()
+                _interrupt_after(usual_s / 2)
         if self._delay_s:
             time.sleep(self._delay_s)
 
@@ -99,6 +109,12 @@ class Injector:
             return output * torch.nan
 
         hook = torch.nn.modules.module.register_module_forward_hook(torch.compiler.disable(poison))
+
+
+def _interrupt_after(seconds: float) -> None:
+    timer = threading.Timer(seconds, _thread.interrupt_main, [FAULT_SIGNAL])
+    timer.daemon = True
+    timer.start()
 
 
 def _suffer(fault: Fault) -> None:
