@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint format sim soak soak-busy bench
+.PHONY: demo test test-slow lint format sim soak soak-busy bench bench-quick
 
 demo: .venv/.runtime
 	$(BIN)/ftsup demo
@@ -33,9 +33,11 @@ soak: .venv/.dev
 soak-busy: .venv/.dev
 	$(BIN)/python -m tests.soak.busy
 
-bench: .venv/.runtime
-	$(BIN)/python benchmarks/recovery.py
-	$(BIN)/python -m benchmarks long_log
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-quick: .venv/.bench
+	$(BIN)/python -m benchmarks --quick $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ftsup needs Python 3.11 or newer: make PYTHON=python3.11")'
@@ -48,6 +50,10 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	@touch .venv/.runtime .venv/.bench $@
+
+.venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[bench]'
 	@touch .venv/.runtime $@
 
 .venv/.integrations: .venv/.dev
