@@ -58,7 +58,8 @@ class Generation:
 
     @property
     def is_ready(self) -> bool:
-        return all(view.ready for view in reversed(self.ranks))
+        # The two come on different sockets, and an order to a rank that has not greeted is lost.
+        return all(view.ready and view.greeted for view in reversed(self.ranks))
 
     def hear(self, view: RankView, beat: msg.Heartbeat, awake: float) -> bool:
         """Take in a heartbeat, and say whether it shows progress."""

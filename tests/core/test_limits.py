@@ -25,6 +25,15 @@ def seconds_until_incident(rig, limit_s, tick_s=0.1, **options):
     return rig.now - began if len(rig.incidents) > before else math.inf
 
 
+def test_a_rank_is_ordered_to_restore_only_once_it_can_hear_that():
+    rig = Rig()
+    rig.machine.live.generation.ranks[1].greeted = False
+    rig.say(msg.Ready(tracked=False))
+    assert not rig.logged(ev.RestoreStarted)
+    rig.say(msg.Hello(101), [1])
+    assert isinstance(rig.orders(do.Send)[-1].command, msg.Restore)
+
+
 @pytest.mark.parametrize(("step_s", "limit_s"), [(0.1, 1.0), (2.0, 5.0), (60.0, 150.0)])
 def test_the_learned_limit_follows_the_step_time(step_s, limit_s):
     assert seconds_until_incident(training(step_s=step_s), 1000) == pytest.approx(limit_s, abs=0.25)
