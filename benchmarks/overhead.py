@@ -67,4 +67,5 @@ def targets(result: dict[str, Any]) -> Iterator[Target]:
         label = STRATEGY_NAMES[strategy]
         step, wall = row["step_ratio"]["median"], row["wall_ratio"]["median"]
         yield Target("T5", f"step / torchrun's, {label}", "≤ 1.02", f"{step:.3f}", step <= 1.02)
-        yield Target("T6", f"three crashes, {label}", "≥ 0.92", f"{wall:.3f}", wall >= 0.92)
+        measured = f"{wall:.3f}; {row['training_ratio']['median']:.3f} from first step to last"
+        yield Target("T6", f"three crashes, {label}", "≥ 0.92", measured, wall >= 0.92)

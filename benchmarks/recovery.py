@@ -136,10 +136,10 @@ def targets(result: dict[str, Any]) -> Iterator[Target]:
         if not rows:
             continue
         for name, launcher, most, least in (("T1", HOT, 2, 20), ("T2", WARM, 4, 10)):
-            ours = rows[launcher, "crash"]
+            both = rows[launcher, "crash"], rows[launcher + _FIRST, "crash"]
+            ours = max(both, key=lambda row: row["steps"]["median"])
             steps, faster = ours["steps"]["median"], _faster(ours, rows[TORCHRUN, "crash"])
             wanted, measured = f"≤ {most} steps; ≥ {least}×", f"{steps:.1f} steps; {faster:.0f}×"
-            measured += f" (first fault: {rows[launcher + _FIRST, 'crash']['steps']['median']:.1f})"
             met = steps <= most and faster >= least
             yield Target(name, f"crash, {launcher[7:]}, {label}", wanted, measured, met)
         hangs = [rows[HOT, kind] for kind in HANGS if (HOT, kind) in rows]

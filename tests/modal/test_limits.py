@@ -92,6 +92,7 @@ def test_a_stuck_volume_stops_no_step_and_prunes_nothing_durable(cloud):
     assert cloud.shelf.copy_checkpoint(last, cloud.cwd).is_dir()
 
 
+@pytest.mark.slow
 def test_a_killed_supervisor_gets_a_new_container_and_a_cancelled_call_does_not(cloud):
     cloud.launch(*ON_CPU, "--no-wait", *WAITS)
     cloud.wait_inside(1, "generation_started")
@@ -103,6 +104,7 @@ def test_a_killed_supervisor_gets_a_new_container_and_a_cancelled_call_does_not(
     assert (status["state"], status["reason"]) == ("stopped", "the call was cancelled on Modal")
 
 
+@pytest.mark.slow
 def test_a_container_gives_way_to_a_later_launch(cloud):
     cloud.launch(*ON_CPU, "--no-wait", *WAITS)
     cloud.wait_inside(1, "generation_started")
