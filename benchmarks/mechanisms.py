@@ -14,7 +14,7 @@ from benchmarks.workloads.marks import Job
 
 DEPTHS = ("off", "warm", "hot")
 # A standby is ready by the crash, and the run lasts until the next one is.
-_CRASH_STEP_AND_STEPS = {False: (30, 60), True: (100, 170)}
+_CRASH_STEP_AND_STEPS = {False: (30, 60), True: (110, 180)}
 
 
 def _measure(bench: Bench, calm: Job, crash_step: int) -> dict[tuple[str, bool], dict[str, float]]:
