@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.workloads.marks import Job
 
 _LOOP = [str(Path(__file__).with_name("workloads") / "loop.py")]
-_ELASTIC = ["--max-restarts=1000", "--monitor-interval=0.1", "--rdzv-backend=c10d"]
+_ELASTIC = ["--max-restarts=1000", "--monitor-interval=0.1"]
 # These two listen on every interface, so they get a network with nothing but loopback.
 _ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _PACKAGES = {"ft_launcher": "nvidia_resiliency_ext", "torchft": "torchft"}
@@ -42,17 +42,21 @@ def is_installed(peer: str) -> bool:
     return True
 
 
+def torchrun(ranks: int) -> list[str]:
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return ["torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+
+
 def command(job: Job, folder: Path) -> list[str]:
     python, ranks = [sys.executable, "-m"], f"--nproc-per-node={job.ranks}"
     if job.launcher == "ftsup":
         start = [*python, "ftsup", "run", ranks, *_ftsup_options(job, folder), *_LOOP]
     elif job.launcher == "torchrun":
-        rendezvous = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        start = [*python, "torch.distributed.run", ranks, *_ELASTIC, *rendezvous, *_LOOP]
+        start = [*python, *torchrun(job.ranks), *_ELASTIC, *_LOOP]
     elif job.launcher == "ft_launcher":
         start = [*_ISOLATED, *python, "nvidia_resiliency_ext.fault_tolerance.launcher", ranks]
         start += [*_ELASTIC, "--rdzv-endpoint=127.0.0.1:29400", "--local-addr=127.0.0.1"]
-        start += ["--rdzv-conf=is_host=1", "--workers-stop-timeout=1"]
+        start += ["--rdzv-backend=c10d", "--rdzv-conf=is_host=1", "--workers-stop-timeout=1"]
         start += ["--ft-workload-check-interval=0.2"]
         start += [f"--ft-rank-heartbeat-timeout={tight_limit_s(job.device)}", *_LOOP]
     else:

@@ -9,11 +9,6 @@ from benchmarks.launchers import environment
 _LIMIT_S = 1800
 
 
-def torchrun(ranks: int) -> list[str]:
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return ["torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
-
-
 def run_once(launcher: Sequence[str], workload: str, *arguments: object) -> None:
     """`launcher` is a module and its options."""
     command = [sys.executable, "-m", *launcher, "-m", f"benchmarks.workloads.{workload}"]

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from benchmarks.bench import Bench, Table, Target, ranged, spread
-from benchmarks.once import run_once, torchrun
+from benchmarks.launchers import torchrun
+from benchmarks.once import run_once
 from benchmarks.workloads.spans import SIZES, read_spans
 from ftsup.protocol.eventlog import fold_log
 from ftsup.protocol.rundir import RunDir

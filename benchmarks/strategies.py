@@ -12,7 +12,8 @@ import msgspec
 from matplotlib.figure import Figure
 
 from benchmarks.bench import Bench, Table, Target, ranged, spread, spreads
-from benchmarks.once import run_once, torchrun
+from benchmarks.launchers import torchrun
+from benchmarks.once import run_once
 from benchmarks.workloads.turns import FOUND_NAME, ORDER_NAME, Found, Order, Way
 from ftsup.protocol.train_config import TrainConfig
 

@@ -67,9 +67,8 @@ class Generations:
         self._kills_seen = out_of_memory_kills()
         modules = _HELPER_MODULES + (_RANK_MODULES + _BUILTIN_MODULES if config.builtin else [])
         role = ForkServerRole(modules, test_cuda=config.builtin and config.device == "cuda")
-        if not (config.builtin or config.preload or config.standby == "off") and mentions_api(
-            config
-        ):
+        may_serve_script = not (config.builtin or config.preload or config.standby == "off")
+        if may_serve_script and mentions_api(config):
             # While the first ranks start, so that a standby can follow their first steps.
             role.likely_modules = list(_API_MODULES)
         self.helpers = self._server(role)
