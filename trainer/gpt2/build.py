@@ -1,7 +1,6 @@
 """Builds the model and its optimizer on this rank, under DDP or FSDP2."""
 
 import os
-import tempfile
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from ftsup.protocol.train_config import TrainConfig
+from ftsup.trainer import compile_cache
 from ftsup.trainer.data.hub import cache_dir
 from ftsup.trainer.gpt2 import weights
 from ftsup.trainer.gpt2.execution import Execution, choose
@@ -78,10 +78,10 @@ def _shard(model: GPT, how: Execution) -> None:
 
 def _compile(model: GPT) -> None:
     """All blocks share one compiled graph, and DDP's and FSDP2's hooks run between them."""
-    # Importing the compiler sets this to a folder in /tmp, which a reboot would empty.
-    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    if chosen is None or chosen.startswith(os.path.join(tempfile.gettempdir(), "torchinductor_")):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compiled"))
+    # torch's default is a folder in /tmp, which a reboot would empty.
+    chosen = os.environ.get(compile_cache.VARIABLE)
+    if chosen is None or compile_cache.is_default(chosen):
+        os.environ[compile_cache.VARIABLE] = str(cache_dir("compiled"))
     torch._dynamo.config.optimize_ddp = False
     for block in model.h:
         block.forward = torch.compile(block.forward, dynamic=False)

@@ -2,12 +2,15 @@
 
 import os
 import sys
-import tempfile
+import threading
 import time
+import traceback
 from importlib.machinery import PathFinder
 
 from ftsup.protocol.messages import TorchImported
+from ftsup.trainer import compile_cache
 from ftsup.trainer.runtime.agent import Agent
+from ftsup.trainer.runtime.scheduling import queued_s
 
 # Worth importing ahead of time, if the script uses them.
 _HEAVY_MODULES = (
@@ -23,7 +26,7 @@ _HEAVY_MODULES = (
 )
 # What torch's later imports read.
 _TORCH_PREFIXES = ("TORCH", "PYTORCH")
-_COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+# These two are in the script's own time; see `_poll`.
 # A script that runs no collective and no step is taken to be under way after this.
 _UNSEEN_START_S = 15.0
 # One that has imported nothing for so long is taken to have all that it needs.
@@ -46,16 +49,18 @@ class ImportWatch:
 
     def report(self, agent: Agent) -> None:
         """Waits until the script has imported what it needs. With no report, starts stay cold."""
-        agent.made_progress.wait(_UNSEEN_START_S)
+        own_s = 0.0
+        while own_s < _UNSEEN_START_S and not agent.made_progress.is_set():
+            own_s += _poll()
         while "torch" not in sys.modules:
             time.sleep(_SETTLED_S)
         _wait_for_imports(agent)
         if self._at_import is None or self._has_another_torch():
             return
         later = _changes(self._at_import, dict(os.environ))
-        if (later.get(_COMPILE_CACHE) or "").startswith(f"{tempfile.gettempdir()}/torchinductor_"):
-            # That is torch's own default, which a fork server's imports set as well.
-            del later[_COMPILE_CACHE]
+        if compile_cache.is_default(later.get(compile_cache.VARIABLE)):
+            # A fork server's imports set that as well.
+            del later[compile_cache.VARIABLE]
         agent.link.send(
             TorchImported(
                 _changes(self._at_start, self._at_import),
@@ -72,11 +77,34 @@ class ImportWatch:
 
 def _wait_for_imports(agent: Agent) -> None:
     """The first collective comes too early: optimizers and compilers are imported after it."""
-    modules, since = len(sys.modules), time.monotonic()
-    while len(agent.step_starts) < 2 and time.monotonic() - since < _SETTLED_S:
-        time.sleep(_POLL_S)
+    modules, settled_s = len(sys.modules), 0.0
+    while len(agent.step_starts) < 2 and settled_s < _SETTLED_S:
+        settled_s += _poll()
         if len(sys.modules) != modules:
-            modules, since = len(sys.modules), time.monotonic()
+            modules, settled_s = len(sys.modules), 0.0
+
+
+def _poll() -> float:
+    """Sleeps for a moment, and says how much of it the script had for work of its own.
+
+    There is only one report, and each standby must itself import what that leaves out. So time
+    does not count in which the script is suspended, has no core, or is visibly still starting.
+    """
+    before_s = queued_s()
+    time.sleep(_POLL_S)
+    return 0.0 if _is_starting() else max(_POLL_S - (queued_s() - before_s), 0.0)
+
+
+def _is_starting() -> bool:
+    """Not just any import shows that, since a script may do all its training within one."""
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    if innermost is None:
+        return False
+    return innermost.f_code.co_filename.startswith("<frozen importlib") or any(
+        frame.f_code.co_name in ("<module>", "init_process_group")
+        and str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
+        for frame, _ in traceback.walk_stack(innermost)
+    )
 
 
 def _changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str | None]:
