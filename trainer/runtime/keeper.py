@@ -71,7 +71,7 @@ class Keeper:
             return self._role.snapshot_every
         if len(self._costs_s) < _COSTS_NEEDED or step_s <= 0:
             return 1
-        # A low quartile, since a rank that is preempted in a copy leaves its core to another.
+        # A low quartile, since not every system says how long a rank was preempted in a copy.
         cost_s = sorted(self._costs_s)[len(self._costs_s) // 4]
         # The nearest, or a cost close to the budget would flip between every step and every other.
         return max(round(cost_s / (_BUDGET * step_s)), 1)

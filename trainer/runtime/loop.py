@@ -17,6 +17,7 @@ from ftsup.trainer.runtime.ballot import Ballot, Flag, Tally
 from ftsup.trainer.runtime.completion import CudaCompletions, InlineCompletions, Scalar
 from ftsup.trainer.runtime.keeper import Finish, Keeper, Stopwatch
 from ftsup.trainer.runtime.optimizers import OptimizerWatch
+from ftsup.trainer.runtime.scheduling import queued_s
 from ftsup.trainer.state.tracked import TrackedState
 
 _OUTCOME_FLAGS = {
@@ -117,11 +118,12 @@ class SupervisedLoop:
         due = self._done - self._kept_step >= self._interval
         if self._protection == "memory" and (urgent or doubtful or due):
             self._kept_step = self._done
-            clock, began = Stopwatch(self._agent), time.monotonic()
+            # A wait for a core is no cost of the snapshot: another rank trains meanwhile.
+            clock, began = Stopwatch(self._agent), time.monotonic() - queued_s()
             finish = self.keeper.snapshot(self._done, self.finishing)
             # Time that the host spends while the GPU is still busy costs nothing.
             hidden = self._completions.is_device_busy()
-            self.keeper.note_cost(0.0 if hidden else time.monotonic() - began)
+            self.keeper.note_cost(0.0 if hidden else time.monotonic() - queued_s() - began)
             self._report_step(finish, 0.0 if hidden else clock.lap())
         elif self._protection == "disk" and (urgent or doubtful):
             outcome = self.keeper.check()
