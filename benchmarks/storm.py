@@ -4,26 +4,25 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.bench import STRATEGY_NAMES, Bench, Table, Target, ranged, spreads
-from benchmarks.stage import job_for, perform, perform_in_turns
+from benchmarks.stage import job_for, perform
 
 CRASH_EVERY_S = 15.0
-# The undisturbed run only has to give the speed of a step, so it gets a sixth of the time.
-_CALM_SHARE = 6
-_SETTLED_STEP = 30
+# By then the next standby is parked, and steps are as fast as if nothing had happened.
+_SETTLE_S = CRASH_EVERY_S / 2
+_FEWEST_STEPS = 60
 
 
 def _measure(bench: Bench, strategy: str, steps: int) -> dict[str, float]:
-    job = job_for(bench, "ftsup", strategy, steps)
-    calm_job = job.but(steps=_SETTLED_STEP + steps // _CALM_SHARE)
-    jobs = {"calm": calm_job, "storm": job.but(crash_every_s=CRASH_EVERY_S)}
-    calm, storm = perform_in_turns(bench, jobs).values()
-    calm.require_restarts(0)
+    """The run's own calm steps are the baseline, since they drift with the machine as it does."""
+    storm = perform(bench, job_for(bench, "ftsup", strategy, steps, crash_every_s=CRASH_EVERY_S))
     # A crash that comes after the last step restarts nothing.
     crashes = sum(t < storm.finished_at(steps - 1) for t in storm.crashes)
     storm.require_restarts(crashes)
-    undisturbed_s = calm.training_s + (steps - calm_job.steps) * calm.mean_step_s(_SETTLED_STEP)
+    step_s = storm.calm_step_s(_SETTLE_S)
+    undisturbed_s = steps * step_s
     return {
         "training_s": storm.training_s,
+        "step_s": step_s,
         "crashes": crashes,
         "redone": storm.steps_redone,
         "ratio": undisturbed_s / storm.training_s,
@@ -34,7 +33,7 @@ def _measure(bench: Bench, strategy: str, steps: int) -> dict[str, float]:
 def run(bench: Bench) -> dict[str, Any]:
     def steps_for(strategy: str) -> int:
         step_s = perform(bench, job_for(bench, "torchrun", strategy, 30)).step_s
-        return max(round((30 if bench.quick else 285) / step_s), 2 * _SETTLED_STEP)
+        return max(round((30 if bench.quick else 285) / step_s), _FEWEST_STEPS)
 
     steps = {strategy: steps_for(strategy) for strategy in bench.strategies}
     taken = bench.alternate(steps, lambda strategy: _measure(bench, strategy, steps[strategy]))

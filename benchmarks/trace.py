@@ -74,6 +74,16 @@ class Trace:
         last = self.job.steps - 1
         return (self.finished_at(last) - self.finished_at(first - 1)) / (last - first + 1)
 
+    def calm_step_s(self, settle_s: float) -> float:
+        """The mean of the steps that began `settle_s` or more after the latest timed crash."""
+
+        def is_calm(began: float, ended: float) -> bool:
+            before = [t for t in self.crashes if t < ended]
+            return bool(before) and began - before[-1] >= settle_s
+
+        pairs = itertools.pairwise(mark.t for mark in self._named(0, "done"))
+        return statistics.mean(ended - began for began, ended in pairs if is_calm(began, ended))
+
     def finished_at(self, step: int) -> float:
         return max(m.t for marks in self.marks for m in marks if m[:2] == ("done", step))
 

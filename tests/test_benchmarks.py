@@ -34,6 +34,13 @@ def test_a_recovery_is_split_into_phases_that_add_up():
     assert (trace.wall_s, trace.training_s, trace.steps_redone) == (12, 9.25, 1)
 
 
+def test_calm_steps_leave_out_the_start_and_what_follows_each_crash():
+    ends = [0, 3, 8, 10, 11, 12, 17, 19, 21]
+    marks = [Mark("done", step, t, 10) for step, t in enumerate(ends)]
+    trace = Trace(Job("ftsup", "ddp", len(ends), ranks=1), 0, 21, [marks], {}, [4, 13], [])
+    assert trace.calm_step_s(settle_s=6) == pytest.approx((1 + 1 + 2) / 3)
+
+
 def test_a_fault_that_never_fired_spoils_a_run():
     with pytest.raises(RuntimeError, match="restarted 1 times, not 2"):
         crashed_in_step_3().require_restarts(2)
