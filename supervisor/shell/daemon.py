@@ -55,7 +55,8 @@ class Supervisor:
         history, host = read_history(run), socket.gethostname()
         devices = tuple(range(config.nproc_per_node))
         spares, past = spare_devices(startup), past_of(run, history, startup.succession)
-        self._machine = Machine(Setup(config, host, devices, spares, past, mentions_api(config)))
+        setup = Setup(config, host, devices, spares, past, mentions_api(config))
+        self._machine = Machine(setup)
         self._inputs: deque[inputs.Input] = deque()
         self._handling = False
         self._exit_code: int | None = None
@@ -69,7 +70,8 @@ class Supervisor:
         context = self._context = Context(
             run, config, host, self._loop, self._journal, self._children, memory, self._feed
         )
-        generations = self._generations = Generations(context, sockets, startup.gpus)
+        generations = Generations(context, sockets, startup.gpus, setup.mentions_api)
+        self._generations = generations
         durability = self._durability = Durability(context, startup.succession is not None)
         self._checkpoints = Checkpoints(
             context, generations.helpers, startup.identity, startup.code, durability

@@ -10,9 +10,9 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from ftsup.supervisor.shell.loop import Loop
+from ftsup.supervisor.shell.probe import stat_fields
 
 _PIDFD_THREAD = os.O_EXCL
 # The thread that ends last does the clearing, so one is not enough.
@@ -56,7 +56,7 @@ class DeathWatch:
 def _fatal_signal(pid: int) -> int | None:
     """None where only a thread has ended, or the process is exiting by its own choice."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        fields = stat_fields(pid)
         status = int(fields[_EXIT_CODE_FIELD])
     except (OSError, ValueError, IndexError):
         return None

@@ -22,7 +22,6 @@ from ftsup.supervisor.shell.lineage import signal_group
 from ftsup.supervisor.shell.probe import Prober, read_stacks
 from ftsup.supervisor.shell.rank_logs import RankLogs
 from ftsup.supervisor.shell.sockets import Sockets
-from ftsup.supervisor.source import mentions_api
 
 BUILTIN_TRAINER = "ftsup.trainer.gpt2"
 _HELPER_MODULES = ["ftsup.trainer.processes.store", "ftsup.trainer.processes.writer"]
@@ -54,7 +53,9 @@ class Processes:
 
 
 class Generations:
-    def __init__(self, context: Context, sockets: Sockets, gpus: list[Gpu]) -> None:
+    def __init__(
+        self, context: Context, sockets: Sockets, gpus: list[Gpu], mentions_api: bool
+    ) -> None:
         self._context, self._sockets, self._gpus = context, sockets, gpus
         config = self._config = context.config
         cwd = None if config.builtin else config.cwd
@@ -68,7 +69,7 @@ class Generations:
         modules = _HELPER_MODULES + (_RANK_MODULES + _BUILTIN_MODULES if config.builtin else [])
         role = ForkServerRole(modules, test_cuda=config.builtin and config.device == "cuda")
         may_serve_script = not (config.builtin or config.preload or config.standby == "off")
-        if may_serve_script and mentions_api(config):
+        if may_serve_script and mentions_api:
             # While the first ranks start, so that a standby can follow their first steps.
             role.likely_modules = list(_API_MODULES)
         self.helpers = self._server(role)

@@ -55,12 +55,16 @@ def _read_proc(pid: int, name: str) -> bytes:
         os.close(fd)
 
 
+def stat_fields(pid: int) -> list[bytes]:
+    """From the state on. That follows the name, which may itself hold brackets and spaces."""
+    return _read_proc(pid, "stat").rpartition(b")")[2].split()
+
+
 def _state(pid: int) -> bytes | None:
     """The kernel's letter for it, or None if the process is gone."""
     try:
-        # It follows the name, which may itself hold brackets and spaces.
-        return _read_proc(pid, "stat").rpartition(b") ")[2][:1]
-    except OSError:
+        return stat_fields(pid)[0]
+    except (OSError, IndexError):
         # Not every system has /proc.
         return _STOPPED if is_stopped(pid) else None
 
