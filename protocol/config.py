@@ -46,6 +46,8 @@ class Timeouts(Table, frozen=True):
     kill: str = "60s"
     """From SIGKILL until a rank is reported as unkillable."""
     hook: str = "60s"
+    host: str = "10s"
+    """Without a heartbeat from another host."""
 
     def seconds(self, name: str) -> float:
         return parse_duration(getattr(self, name), f"timeouts.{name}")
@@ -57,6 +59,25 @@ class Hooks(Table, frozen=True):
     incident: str | None = None
     commit: str | None = None
     end: str | None = None
+
+
+class Cluster(Table, frozen=True):
+    """What all hosts of a job share. It comes from `--nnodes` and `--rdzv-conf`."""
+
+    min_hosts: Ranks
+    max_hosts: Ranks
+    join_timeout: str = "10m"
+    """For `min_hosts` to be there, at the start or after a loss."""
+    last_call: str = "30s"
+    """For more hosts at the start, once `min_hosts` are there."""
+
+    @property
+    def join_timeout_s(self) -> float:
+        return parse_duration(self.join_timeout, "cluster.join_timeout")
+
+    @property
+    def last_call_s(self) -> float:
+        return parse_duration(self.last_call, "cluster.last_call")
 
 
 class Torchrun(Table, frozen=True):
@@ -145,11 +166,21 @@ class RunConfig(Table, frozen=True, kw_only=True):
     timeouts: Timeouts = Timeouts()
     hooks: Hooks = Hooks()
     torchrun: Torchrun = Torchrun()
+    cluster: Cluster | None = None
+    """None on one host."""
     train: TrainConfig | None = None
 
     @property
     def builtin(self) -> bool:
         return self.script is None
+
+    @property
+    def world_size(self) -> int:
+        """With every host there."""
+        return self.nproc_per_node * (self.cluster.max_hosts if self.cluster else 1)
+
+    def local_rank(self, rank: int) -> int:
+        return rank % self.nproc_per_node
 
     @property
     def ckpt_every_steps(self) -> int | None:
@@ -182,13 +213,14 @@ class RunConfig(Table, frozen=True, kw_only=True):
 
     @property
     def planned_faults(self) -> list[Fault]:
-        return [parse_fault(text, self.nproc_per_node) for text in self.faults]
+        return [parse_fault(text, self.world_size) for text in self.faults]
 
 
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "timeouts": Timeouts,
     "hooks": Hooks,
     "torchrun": Torchrun,
+    "cluster": Cluster,
     "train": TrainConfig,
 }
 # Settings whose values are keywords, where letter case cannot matter.
@@ -260,6 +292,8 @@ def build_config(settings: dict[str, Any]) -> RunConfig:
     for name in ("ckpt_every_s", "hang_timeout_s", "mtbf_s", "grace_s", "time_limit_s"):
         getattr(config, name)
     config.torchrun.is_kept(0, STDOUT)
+    if config.world_size > MAX_RANKS:
+        raise UsageError(f"that is {config.world_size} ranks, and ftsup runs at most {MAX_RANKS}")
     if config.ckpt_every_steps == 0:
         raise UsageError("--ckpt-every needs at least 1 step")
     for name in config.preload:

@@ -66,6 +66,13 @@ class RankStatus(msgspec.Struct):
     memory_bytes: int | None
 
 
+class HostStatus(msgspec.Struct):
+    name: str
+    heartbeat_age_s: float
+    overdue: bool
+    """It has missed heartbeats, and is not yet given up."""
+
+
 class Status(Reply):
     """What the log does not hold, since it changes with every heartbeat."""
 
@@ -78,6 +85,8 @@ class Status(Reply):
     hang_limit_s: float | None
     dropped_messages: int
     summary: Summary | None = None
+    hosts: list[HostStatus] = []
+    """Those that are there, in a job on several hosts."""
 
 
 class Accepted(Reply):
@@ -104,9 +113,9 @@ class NotRunning(FtsupError):
 def ask(run: RunDir, request: Request, expect: type[R], timeout_s: float | None = 10.0) -> R:
     """Send one request and wait for its reply. With no timeout, wait while the supervisor lives."""
     holder = run.holder()
-    if holder is not None and not holder.is_here():
-        raise NotRunning(f"run {run.name} was started on {holder.host}; run this command there")
     if holder is None or not holder.is_alive():
+        if holder is not None and not holder.is_here() and (holder.remote is None or run.is_live()):
+            raise NotRunning(f"run {run.name} was started on {holder.host}; run this command there")
         raise NotRunning(
             f"run {run.name} is not running; resume it with `ftsup start --run-dir {run.path}`"
         )
@@ -116,7 +125,12 @@ def ask(run: RunDir, request: Request, expect: type[R], timeout_s: float | None 
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     with socket:
         socket.linger = 0
-        socket.connect(holder.endpoint)
+        if holder.remote is None or holder.is_here():
+            socket.connect(holder.endpoint)
+        else:
+            from ftsup.protocol.keys import read_keys
+
+            read_keys(run).connect(socket, holder.remote.address, holder.remote.control_port)
         socket.send(msgspec.msgpack.encode(request))
         while not socket.poll(100):
             if not holder.is_alive() and not socket.poll(100):

@@ -41,6 +41,23 @@ class SupervisorStarted(Event):
     """The config, less paths, arguments and commands."""
     container: int | None = None
     """On Modal, which of the run's containers this is, from 1."""
+    min_hosts: int = 1
+    max_hosts: int = 1
+
+
+class HostJoined(Event):
+    """Only in a job that may span hosts. The first is the one that coordinates."""
+
+    host: str
+    pid: int
+    """Of its supervisor."""
+
+
+class HostLeft(Event):
+    host: str
+    cause: str
+    """`silent`, `rejoined`, `signal` or `device`."""
+    reason: str
 
 
 class Placement(msgspec.Struct, array_like=True, gc=False):
@@ -141,7 +158,7 @@ class IncidentOpened(Event):
     """A fault was found, and the decision made."""
 
     kind: str
-    """`crash`, `hang`, `nan`, `spike`, `straggler` or `lost_host`."""
+    """`crash`, `hang`, `nan`, `spike`, `straggler`, `lost_host`, or `resize` for more hosts."""
     cause: str
     """Finer than the kind: `exception`, `signal`, `oom_killer`, `stopped`, `desync`, …"""
     rank: int | None
@@ -159,6 +176,13 @@ class IncidentOpened(Event):
     retries_left: int | None = None
     cost_per_step_s: float | None = None
     """What a straggler adds to each step."""
+    host: str | None = None
+    """In a job on several hosts, the lost one or the culprit's. None for a lost supervisor."""
+
+    @property
+    def lost_supervisor(self) -> bool:
+        """The whole job went with it, so the next supervisor found this, after the downtime."""
+        return self.kind == "lost_host" and self.host is None
 
 
 class RolledBack(Event):
@@ -193,7 +217,7 @@ class CheckpointCommitted(Event):
     write_s: float
     """From the start of the write to the commit."""
     reason: str
-    """`interval`, `request`, `stop` or `final`."""
+    """`interval`, `request`, `hosts` when they change, `stop` or `final`."""
     state_digest: str | None = None
 
 
@@ -248,6 +272,8 @@ class RunEnded(Event):
 
 AnyEvent = (
     SupervisorStarted
+    | HostJoined
+    | HostLeft
     | GenerationStarted
     | JobDescribed
     | RestoreStarted

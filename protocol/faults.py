@@ -16,7 +16,7 @@ FAULT_KINDS = {
     "slow": "it becomes a straggler",
     "nan": "it gets a non-finite gradient",
     "torn": "the next checkpoint's writer dies half-way",
-    "container": "the supervisor and all ranks die at once",
+    "container": "the supervisor and all ranks on its host die at once",
 }
 
 

@@ -84,6 +84,8 @@ class RunState(Copyable):
         self.skipped_steps: list[int] = []
         self.last_rollback: int | None = None
         self.evictions: list[ev.DeviceEvicted] = []
+        self.hosts: dict[str, ev.HostJoined | ev.HostLeft] = {}
+        """The latest news of each, the coordinating one first. Empty for a job on one host."""
         self.notices: deque[ev.Notice] = deque(maxlen=200)
         self.history: deque[ev.Event] = deque(maxlen=HISTORY_EVENTS)
         """The latest events that a person would want to read."""
@@ -281,6 +283,8 @@ class RunState(Copyable):
                 self.skipped_steps.append(event.step)
             case ev.DeviceEvicted():
                 self.evictions.append(event)
+            case ev.HostJoined() | ev.HostLeft():
+                self.hosts[event.host] = event
             case ev.StandbyChanged():
                 self.standby = event
             case ev.CheckpointCommitted():
@@ -305,6 +309,7 @@ class RunState(Copyable):
         self.advance(event.t)
         self.timeline.switch("startup")
         self.generation = self.described = self.standby = self.snapshot = self.sample = None
+        self.hosts = {}
         self.retries_left = self._full_retries(event)
 
     def _generation_started(self, event: ev.GenerationStarted) -> None:
@@ -342,19 +347,18 @@ class RunState(Copyable):
         self.incidents.append(incident)
         if event.action == "warn":
             return
-        # A lost host is found by the next supervisor, when the downtime has already been counted.
-        if event.kind != "lost_host":
+        if not event.lost_supervisor:
             self._charge()
         self._payer, self._retries_spent = incident, True
         self._unexplained.clear()
         if event.retries_left is not None:
             self.retries_left = event.retries_left
-        if event.kind in ("crash", "hang"):
+        if event.kind in ("crash", "hang", "lost_host") and not event.lost_supervisor:
             # Steps that were done after the fault, by ranks that did not need the culprit, stand.
             since = max(incident.fault_t, self._last_step_end())
             self.timeline.relabel(since, ("productive", "save", "other_phases"), "detect")
         if event.action == "restart":
-            self.restarts += event.kind != "lost_host"
+            self.restarts += event.kind not in ("lost_host", "resize")
             self._recovering.append(incident)
             self._leave_training("restarting", "restart")
         else:

@@ -30,6 +30,17 @@ class MemoryHandle(msgspec.Struct):
     inode: int
     owner_pid: int
     ranks: int
+    with_replicas: bool = False
+
+
+class Copy(msgspec.Struct, array_like=True, frozen=True):
+    """Where one rank's share of a snapshot lies, in a job on several hosts."""
+
+    host: int
+    """Its place among the generation's hosts."""
+    row: int
+    slot: int
+    header: tuple[int, ...]
 
 
 class RankRole(Role):
@@ -59,12 +70,23 @@ class RankRole(Role):
     snapshots_on: bool = False
     snapshot_every: int | None = None
     ckpt_every_steps: int | None = None
+    hosts: int = 1
+
+    @property
+    def ranks_per_host(self) -> int:
+        return self.world_size // self.hosts
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.ranks_per_host
 
 
 class StoreRole(Role):
     """Serves one generation's rendezvous store on the socket that it is handed."""
 
     port: int
+    address: str = "127.0.0.1"
+    """One at which it can reach itself."""
 
 
 class WriterRole(Role):
@@ -74,6 +96,8 @@ class WriterRole(Role):
     memory: MemoryHandle | None
     """None where the ranks have written their parts already."""
     die_half_way: bool = False
+    copies: list[Copy] | None = None
+    """Write only these, as parts for another writer to join."""
 
 
 class ForkServerRole(Role):

@@ -64,8 +64,9 @@ def checkpoint_step(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def unfinished_name(step: int, generation: int) -> str:
-    return f".unfinished-{checkpoint_name(step)}-gen-{generation}"
+def unfinished_name(step: int, generation: int, attempt: str = "") -> str:
+    """With an `attempt` of hex digits, a writer that was given up on cannot spoil the next try."""
+    return f".unfinished-{checkpoint_name(step)}-gen-{generation}{attempt and '-'}{attempt}"
 
 
 def is_plain_name(name: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from ftsup.protocol.faults import Fault
+from ftsup.protocol.launch import Copy
 
 MESSAGE_VERSION = 1
 MAX_MESSAGE_BYTES = 1 << 20
@@ -15,6 +16,7 @@ PARKED_HEARTBEAT_S = 1.0
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Protection = Literal["memory", "disk", "restart"]
+Source = Literal["memory", "peer", "disk", "start"]
 Outcome = Literal["none", "finite", "snapshot", "non_finite", "no_memory"]
 """What became of a rank's state after a step: not looked at, checked, copied, or a failure."""
 
@@ -191,13 +193,15 @@ class Promote(Command):
 
 
 class Restore(Command):
-    source: Literal["memory", "disk", "start"]
+    source: Source
     step: int
     protection: Protection
     checkpoint: str | None = None
     """The folder's name, for `disk`."""
     skipped_steps: list[int] = []
     last_rollback: int | None = None
+    copies: list[Copy] = []
+    """All that there are of the snapshot, in a job on several hosts."""
 
 
 class Arm(Command):

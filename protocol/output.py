@@ -38,8 +38,8 @@ def traceback_file(run: RunDir, generation: int, rank: int) -> Path:
 def line_prefix(config: RunConfig, rank: int) -> bytes:
     """What `--tee` puts before each of a rank's lines."""
     template = Template(os.environ.get(PREFIX_VARIABLE) or "[${role_name}${local_rank}]:")
-    role = config.torchrun.role
-    return os.fsencode(template.safe_substitute(role_name=role, rank=rank, local_rank=rank))
+    role, local = config.torchrun.role, config.local_rank(rank)
+    return os.fsencode(template.safe_substitute(role_name=role, rank=rank, local_rank=local))
 
 
 @dataclass

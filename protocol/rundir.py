@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,31 @@ MIRRORS = RUNS / "modal"
 """Copies of runs that are on Modal."""
 
 
-class Holder(msgspec.Struct):
+TOUCH_EVERY_S = 1.0
+UNTOUCHED_FOR_S = 5.0
+"""A supervisor that coordinates hosts touches its `supervisor.json`, until it is gone."""
+
+
+class Remote(msgspec.Struct):
+    """How other hosts reach a supervisor that coordinates several."""
+
+    address: str
+    link_port: int
+    control_port: int
+    job: str
+    """Tells this job's hosts from those of another rendezvous."""
+    token: str
+    """Tells this supervisor from any other that holds the run, before or after."""
+
+    def accepts_connections(self) -> bool:
+        try:
+            socket.create_connection((self.address, self.control_port), timeout=1).close()
+        except (OSError, ValueError, OverflowError):
+            return False
+        return True
+
+
+class Holder(msgspec.Struct, omit_defaults=True):
     """`supervisor.json`: who holds the run, and where it takes requests."""
 
     host: str
@@ -22,12 +47,15 @@ class Holder(msgspec.Struct):
     started_after_boot_s: float
     """Tells the supervisor from a later process that got the same pid."""
     endpoint: str
+    remote: Remote | None = None
 
     def is_here(self) -> bool:
         return self.host == socket.gethostname()
 
     def is_alive(self) -> bool:
-        started = process_start(self.pid) if self.is_here() else None
+        if not self.is_here():
+            return self.remote is not None and self.remote.accepts_connections()
+        started = process_start(self.pid)
         return started is not None and abs(started - self.started_after_boot_s) < 2
 
 
@@ -77,6 +105,10 @@ class RunDir:
         return self.path / "supervisor.json"
 
     @property
+    def secret_file(self) -> Path:
+        return self.path / "cluster.secret"
+
+    @property
     def modal_file(self) -> Path:
         """Only in the copy of a run that is on Modal."""
         return self.path / "modal.json"
@@ -103,7 +135,28 @@ class RunDir:
 
     def is_live(self) -> bool:
         holder = self.holder()
-        return holder is not None and holder.is_alive()
+        if holder is None or holder.is_here() or holder.remote is None:
+            return holder is not None and holder.is_alive()
+        # A login host may share the storage, and not the network.
+        touched_s = (self.holder_touched_ns() or 0) / 1e9
+        return abs(time.time() - touched_s) < UNTOUCHED_FOR_S or holder.is_alive()
+
+    def holder_touched_ns(self) -> int | None:
+        """The file is opened, since NFS would answer a mere `stat` from its cache."""
+        try:
+            with self.holder_file.open("rb") as file:
+                return os.fstat(file.fileno()).st_mtime_ns
+        except OSError:
+            return None
+
+    def holder_is_touched(self) -> bool:
+        """Watches for it, and so takes seconds to say no. It compares no two clocks."""
+        first, deadline = self.holder_touched_ns(), time.monotonic() + UNTOUCHED_FOR_S
+        while first is not None and time.monotonic() < deadline:
+            time.sleep(TOUCH_EVERY_S / 10)
+            if (latest := self.holder_touched_ns()) != first:
+                return latest is not None
+        return False
 
     def is_run(self) -> bool:
         return os.path.isfile(self.events) or os.path.isdir(self.checkpoints)

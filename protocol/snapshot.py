@@ -6,6 +6,10 @@ headers and its latest votes. The slots follow, so far apart that each can grow 
 A rank clears a slot's header, copies, checks that the state is finite, and only then sets the
 header. So a snapshot is good exactly when every rank has a header for it. A rank never fills the
 slot that holds the newest good snapshot, nor one that holds the leased step.
+
+In a job on several hosts each host has such a file, with a row for each local rank. A row then has
+a fourth slot, since a snapshot is also kept while its replica is the newest, and two more for
+replicas from the host before. After the rows comes room for what a restore fetches from others.
 """
 
 import mmap
@@ -15,15 +19,18 @@ import zlib
 from collections import defaultdict
 from typing import NamedTuple
 
-from ftsup.protocol.launch import MemoryHandle
+from ftsup.protocol.launch import Copy, MemoryHandle
 
 SNAPSHOT_FORMAT = 1
 SLOTS = 3
+SLOTS_ACROSS_HOSTS = 4
+REPLICA_SLOTS = (4, 5)
 SLOT_CAPACITY = 1 << 38
 _PAGE = 4096
 _RECORD = 128
 # A rank is never more than one round ahead of the slowest.
 _VOTES_KEPT = 4
+_FIRST_VOTE = 8
 
 
 class Header(NamedTuple):
@@ -34,6 +41,7 @@ class Header(NamedTuple):
     """The slot holds the tensors, then the layout, then the other values."""
     layout_bytes: int
     values_bytes: int
+    rank: int = 0
 
     @property
     def total_bytes(self) -> int:
@@ -58,16 +66,18 @@ def control_bytes(ranks: int) -> int:
     return (1 + ranks) * _PAGE
 
 
-def slot_offset(rank: int, slot: int) -> int:
-    return (1 + rank * SLOTS + slot) * SLOT_CAPACITY
+def header_of(copy: Copy) -> Header:
+    return Header(*copy.header)
 
 
 class SnapshotMemory:
     """The control pages. Each record has a checksum, so a half-written one reads as absent."""
 
-    def __init__(self, fd: int, ranks: int) -> None:
+    def __init__(self, fd: int, ranks: int, with_replicas: bool = False) -> None:
         self.fd = fd
         self.ranks = ranks
+        self.own_slots = SLOTS_ACROSS_HOSTS if with_replicas else SLOTS
+        self.slots = self.own_slots + (len(REPLICA_SLOTS) if with_replicas else 0)
         self._pages = mmap.mmap(fd, control_bytes(ranks))
 
     @classmethod
@@ -76,10 +86,22 @@ class SnapshotMemory:
             inherited = os.fstat(handle.fd).st_ino == handle.inode
         except OSError:
             inherited = False
-        if inherited:
-            return cls(handle.fd, handle.ranks)
-        # A wrapper between the supervisor and this process has closed the descriptor.
-        return cls(os.open(f"/proc/{handle.owner_pid}/fd/{handle.fd}", os.O_RDWR), handle.ranks)
+        # A wrapper between the supervisor and this process may have closed the descriptor.
+        owners = f"/proc/{handle.owner_pid}/fd/{handle.fd}"
+        fd = handle.fd if inherited else os.open(owners, os.O_RDWR)
+        return cls(fd, handle.ranks, handle.with_replicas)
+
+    def offset(self, row: int, slot: int) -> int:
+        return (1 + row * self.slots + slot) * SLOT_CAPACITY
+
+    def fetched_offset(self, rank: int) -> int:
+        """Of the place for another host's `rank`, during a restore."""
+        return self.offset(self.ranks, rank)
+
+    def copies(self) -> list[Copy]:
+        """All that this host holds."""
+        places = [(row, slot) for row in range(self.ranks) for slot in range(self.slots)]
+        return [Copy(0, *place, tuple(found)) for place in places if (found := self.header(*place))]
 
     def header(self, rank: int, slot: int) -> Header | None:
         fields = self._read(self._at(rank, slot), len(Header._fields))
@@ -89,11 +111,12 @@ class SnapshotMemory:
         self._write(self._at(rank, slot), header)
 
     def vote(self, rank: int, round_number: int) -> Vote | None:
-        fields = self._read(self._at(rank, SLOTS + round_number % _VOTES_KEPT), len(Vote._fields))
+        place = self._at(rank, _FIRST_VOTE + round_number % _VOTES_KEPT)
+        fields = self._read(place, len(Vote._fields))
         return None if fields is None else Vote(*fields)
 
     def set_vote(self, rank: int, vote: Vote) -> None:
-        self._write(self._at(rank, SLOTS + vote.round % _VOTES_KEPT), vote)
+        self._write(self._at(rank, _FIRST_VOTE + vote.round % _VOTES_KEPT), vote)
 
     def lease(self) -> int | None:
         """The step that the writer reads, or will read once it has been reached."""

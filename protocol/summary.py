@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from ftsup.protocol.events import HostLeft
 from ftsup.protocol.fold import Incident, RunState, Series
 from ftsup.protocol.timeline import FAULT_BUCKETS
 
@@ -33,6 +34,17 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     ranks_before: int
     ranks_after: int | None
     detail: str
+    host: str | None = None
+
+
+class HostSummary(msgspec.Struct, kw_only=True):
+    name: str
+    state: str
+    """`active` with ranks, `spare` without, or `lost`."""
+    coordinates: bool
+    ranks: list[int]
+    reason: str | None = None
+    """Why it is lost."""
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -74,6 +86,8 @@ class Summary(msgspec.Struct, kw_only=True):
     """This and the next two are None unless the run is on Modal."""
     durable_step: int | None = None
     durable_age_s: float | None = None
+    hosts: list[HostSummary] = []
+    """Empty for a job on one host."""
 
 
 def summarize(run: RunState, alive: bool) -> Summary:
@@ -131,7 +145,25 @@ def summarize(run: RunState, alive: bool) -> Summary:
         container=started.container if started else None,
         durable_step=run.durable.step if run.durable else None,
         durable_age_s=now - run.durable.t if run.durable else None,
+        hosts=summarize_hosts(run),
     )
+
+
+def summarize_hosts(run: RunState) -> list[HostSummary]:
+    ranks: dict[str, list[int]] = {}
+    if run.hosts and run.generation is not None:
+        for place in run.generation.ranks:
+            ranks.setdefault(place.host, []).append(place.rank)
+    hosts: list[HostSummary] = []
+    for name, news in run.hosts.items():
+        host = HostSummary(name=name, state="spare", coordinates=not hosts, ranks=[])
+        if isinstance(news, HostLeft):
+            host.state, host.reason = "lost", news.reason
+        # One that has come back since is not the one that had those ranks.
+        elif run.generation is not None and news.t <= run.generation.t and name in ranks:
+            host.state, host.ranks = "active", ranks[name]
+        hosts.append(host)
+    return hosts
 
 
 def summarize_incident(run: RunState, incident: Incident) -> IncidentSummary:
@@ -155,6 +187,7 @@ def summarize_incident(run: RunState, incident: Incident) -> IncidentSummary:
         ranks_before=incident.ranks_before,
         ranks_after=incident.ranks_after,
         detail=opened.detail,
+        host=opened.host,
     )
 
 

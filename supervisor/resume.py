@@ -31,12 +31,16 @@ def check_resume(
     ]
     if differing:
         raise UsageError(f"this run cannot be resumed: {'; '.join(differing)}. {remedy}")
-    ranks = config.nproc_per_node
-    if manifest.world_size != ranks and not config.builtin and config.min_ranks is None:
+    ranks, hosts = config.world_size, config.cluster
+    elastic = config.min_ranks is not None or (hosts and hosts.min_hosts < hosts.max_hosts)
+    if manifest.world_size != ranks and not config.builtin and not elastic:
+        as_before = f"pass --nproc-per-node {manifest.world_size}"
+        if hosts or (before and before.cluster):
+            as_before = "pass the same --nnodes and --nproc-per-node as before"
         raise UsageError(
             f"this run was saved by {manifest.world_size} ranks, and ftsup cannot know whether the "
             f"script keeps its global batch and data order on {ranks}. If it does, say so with "
-            f"--min-ranks; else pass --nproc-per-node {manifest.world_size}"
+            f"--min-ranks; else {as_before}"
         )
     if config.train and config.train.steps is not None and config.train.steps < manifest.step:
         raise UsageError(

@@ -29,16 +29,37 @@ class Succession(msgspec.Struct):
     """The cause and the evidence, unless the last container ended as planned."""
 
 
+class Meeting(msgspec.Struct):
+    """What this host has learnt of its part in a job on several hosts."""
+
+    coordinates: bool
+    job: str
+    address: str
+    """The coordinator's, as a name or a number."""
+    port: int = 0
+    """For the coordinator to listen on. 0 for any that is free."""
+    local_addr: str | None = None
+    node_rank: int | None = None
+    expected_hosts: int = 1
+
+
 class Startup(msgspec.Struct):
     run_dir: str
     """Absolute."""
     config: RunConfig
     lock_fd: int
+    """-1 on a host that does not coordinate."""
     gpus: list[Gpu]
     identity: dict[str, str]
     code: dict[str, str]
     notices: list[str]
     succession: Succession | None = None
+    meeting: Meeting | None = None
+
+    @property
+    def is_member(self) -> bool:
+        """Another host holds the run, and this one takes its orders."""
+        return self.meeting is not None and not self.meeting.coordinates
 
 
 def spare_devices(startup: Startup) -> tuple[int, ...]:
@@ -64,7 +85,7 @@ def opening_event(startup: Startup, host: str, now: float) -> SupervisorStarted:
         version=__version__,
         name=RunDir(Path(startup.run_dir)).name,
         host=host,
-        world_size=config.nproc_per_node,
+        world_size=config.world_size,
         device=config.device,
         job=clip(job, 100),
         device_name=startup.gpus[0].name if startup.gpus else None,
@@ -73,6 +94,8 @@ def opening_event(startup: Startup, host: str, now: float) -> SupervisorStarted:
         max_restarts=config.max_restarts,
         settings=settings,
         container=startup.succession.container if startup.succession else None,
+        min_hosts=config.cluster.min_hosts if config.cluster else 1,
+        max_hosts=config.cluster.max_hosts if config.cluster else 1,
     )
 
 
@@ -83,7 +106,10 @@ def read_history(run: RunDir) -> RunState:
 
 def past_of(run: RunDir, history: RunState, succession: Succession | None = None) -> Past:
     manifest = newest_manifest(run)
-    kinds = [each.opened.kind for each in history.incidents if each.opened.action != "warn"]
+    opened = [each.opened for each in history.incidents]
+    faults = [each for each in opened if each.action != "warn" and each.kind != "resize"]
+    # Any other host's loss is made good from memory, as a crash is.
+    losses = sum(each.lost_supervisor for each in faults)
     was_lost = history.started is not None and history.ended is None
     if succession is not None and succession.loss is not None:
         # A container that was preempted has said goodbye, and is lost all the same.
@@ -98,8 +124,8 @@ def past_of(run: RunDir, history: RunState, succession: Succession | None = None
         ),
         last_rollback=history.last_rollback,
         running_s=history.wall_s - history.time_s()["downtime"],
-        host_losses=kinds.count("lost_host") + was_lost,
-        other_faults=len(kinds) - kinds.count("lost_host"),
+        host_losses=losses + was_lost,
+        other_faults=len(faults) - losses,
         lost_at=history.timeline.end if was_lost else None,
         restarts=succession.restarts if succession else 0,
     )

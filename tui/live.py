@@ -108,9 +108,11 @@ class Live(Source):
 
     def _reach(self) -> Contact:
         holder = self._dir.holder()
-        if holder is not None and not holder.is_here():
-            return Contact(True, problem=f"runs on {holder.host}; from here only its log is seen")
         if holder is None or not holder.is_alive():
+            elsewhere = holder is not None and not holder.is_here()
+            if holder and elsewhere and (holder.remote is None or self._dir.is_live()):
+                problem = f"runs on {holder.host}; from here only its log is seen"
+                return Contact(True, problem=problem)
             return Contact(False)
         try:
             request = control.GetStatus(with_summary=False)

@@ -14,6 +14,7 @@ from ftsup.cli.foreground import report_finished
 from ftsup.cli.narration import run_argument
 from ftsup.cli.prepare import AlreadyFinished, Wishes, prepare
 from ftsup.protocol.errors import EXIT_FINISHED, FtsupError
+from ftsup.protocol.events import HostJoined
 from ftsup.protocol.fold import RunState
 from ftsup.protocol.launch import encode_launch
 from ftsup.protocol.rundir import RunDir
@@ -37,7 +38,12 @@ def start_daemon(wishes: Wishes, as_json: bool) -> int:
         while True:
             has_exited = daemon.poll() is not None
             follower.catch_up()
-            if has_exited or (follower.events_seen and is_training(follower.state)):
+            is_ours = (
+                _has_joined(follower.state, daemon.pid)
+                if startup.is_member
+                else follower.events_seen
+            )
+            if has_exited or (is_ours and is_training(follower.state)):
                 break
             time.sleep(_POLL_S)
     except KeyboardInterrupt:
@@ -64,6 +70,7 @@ def spawn_daemon(
     startup: Startup, command: list[str], environment: dict[str, str]
 ) -> "subprocess.Popen[bytes]":
     """It inherits the run's lock, so no other supervisor can slip in between."""
+    locks = [] if startup.is_member else [startup.lock_fd]
     with RunDir(Path(startup.run_dir)).supervisor_log.open("ab") as log:
         daemon = subprocess.Popen(
             command,
@@ -71,14 +78,19 @@ def spawn_daemon(
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.STDOUT,
-            pass_fds=[startup.lock_fd],
+            pass_fds=locks,
             start_new_session=True,
         )
-    os.close(startup.lock_fd)
+    for fd in locks:
+        os.close(fd)
     assert daemon.stdin is not None
     with suppress(BrokenPipeError), daemon.stdin:
         daemon.stdin.write(encode_launch(startup).encode())
     return daemon
+
+
+def _has_joined(state: RunState, pid: int) -> bool:
+    return any(isinstance(news, HostJoined) and news.pid == pid for news in state.hosts.values())
 
 
 def is_training(state: RunState) -> bool:

@@ -48,6 +48,7 @@ def status(run: RunArgument = None, as_json: JsonOption = False) -> None:
             "run_dir": str(found.path.absolute()),
             "pid": holder.pid if holder else None,
             "ranks": live.ranks if live else [],
+            "host_heartbeats": live.hosts if live else [],
             "hang_limit_s": live.hang_limit_s if live else None,
             "dropped_messages": live.dropped_messages if live else None,
         }
@@ -83,7 +84,8 @@ def stop(
 
     found = find_run(run, to_change=True)
     holder, follower = found.holder(), Follower(found, quiet=as_json)
-    if holder is None or (holder.is_here() and not holder.is_alive()):
+    can_tell = holder is not None and (holder.is_here() or holder.remote is not None)
+    if holder is None or (can_tell and not found.is_live()):
         follower.say(f"run {found.name} is not running")
     else:
         try:

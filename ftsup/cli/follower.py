@@ -66,7 +66,9 @@ class Follower:
             if self.state.ended is not None:
                 self.close()
             if self.echo is not None and isinstance(event, ev.GenerationStarted):
-                self.echo.follow(event.generation, len(event.ranks))
+                host = self.state.started.host if self.state.started else None
+                own = [place.rank for place in event.ranks if place.host == host]
+                self.echo.follow(event.generation, own)
             elif self.echo is not None and (lines or self.state.ended):
                 self.echo.show(everything=self.state.ended is not None)
             for text, style in lines:

@@ -15,7 +15,7 @@ from ftsup.protocol.errors import EXIT_FINISHED, EXIT_STOPPED
 from ftsup.protocol.launch import STOP_SIGNALS
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.summary import summarize
-from ftsup.supervisor.shell.daemon import Supervisor
+from ftsup.supervisor.shell.daemon import supervisor_for
 from ftsup.supervisor.startup import Startup, read_history
 
 _REFRESH_S = 0.1
@@ -28,6 +28,10 @@ def run_here(wishes: Wishes, as_json: bool) -> int:
     startup = prepare(wishes)
     if isinstance(startup, AlreadyFinished):
         return report_finished(startup, as_json)
+    if startup.is_member:
+        from ftsup.cli.cluster.member import serve_here
+
+        return serve_here(startup, as_json)
     return supervise(startup, as_json)
 
 
@@ -46,7 +50,7 @@ def supervise(startup: Startup, as_json: bool) -> int:
     display = threading.Thread(target=show, daemon=True)
     display.start()
     try:
-        code = Supervisor(startup).run()
+        code = supervisor_for(startup).run()
     finally:
         ended.set()
         display.join(_LAST_LINES_S)

@@ -33,8 +33,11 @@ class Command(TyperCommand):
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         formatter.write_paragraph()
         formatter.write_text(
-            "torchrun's other single-host flags and its PET_* variables work too, among them "
-            "--standalone, --log-dir, --redirects, --tee and --local-ranks-filter."
+            "torchrun's other flags and its PET_* variables work too, among them --standalone, "
+            "--log-dir, --redirects, --tee and --local-ranks-filter. For several hosts, start it "
+            "on each with --nnodes N or MIN:MAX, either --rdzv-backend c10d and --rdzv-endpoint "
+            "or --node-rank and --master-addr, and a --run-dir that all share. Under srun it "
+            "needs none of these but the --run-dir."
         )
 
 
@@ -144,8 +147,9 @@ def launching_command(act: "Callable[[Wishes, bool], int]") -> Callable[..., Non
         settings = {name: value for name, value in settings.items() if value is not False}
         if script:
             settings |= {"script": script[0], "args": script[1:]}
-        notices = torchrun.apply_flags(settings, context.meta.get(_FLAGS_KEY, {}), os.environ)
-        raise typer.Exit(act(Wishes(settings, config, run_dir, notices), as_json))
+        flags = context.meta.get(_FLAGS_KEY, {})
+        notices, rendezvous = torchrun.apply_flags(settings, flags, os.environ)
+        raise typer.Exit(act(Wishes(settings, config, run_dir, notices, rendezvous), as_json))
 
     command.__doc__ = act.__doc__
     return command

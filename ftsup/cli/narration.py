@@ -88,6 +88,8 @@ class Narrator:
                 self._trained = False
                 where = event.device_name or event.device.upper()
                 ranks = count(event.world_size, "rank")
+                if event.max_hosts > 1:
+                    ranks += f" of {event.max_hosts} hosts"
                 place = f"container {event.container}" if event.container else shown_path(self._run)
                 line = f"{event.job} on {ranks} ({where}), in {place}"
                 # Any other job first says what it tracks. A wrong guess is corrected then.
@@ -96,6 +98,10 @@ class Narrator:
 
                 unchanged = config is not None and not (config.builtin or mentions_api(config))
                 return [(line, "bold"), *(self._protected("restart", False) if unchanged else [])]
+            case ev.HostJoined() if len(self.state.hosts) > 1:
+                return [(f"host {event.host} has joined", "dim")]
+            case ev.HostLeft():
+                return [(f"host {event.host} is out: {event.reason}", "yellow")]
             case ev.JobDescribed():
                 return self._protected(event.protection, event.total_steps is not None)
             case ev.TrainingStarted() if not self._trained:
@@ -168,7 +174,7 @@ class Narrator:
                 lines.append((detail, "dim"))
         # Where the run fails of it, the last line gives the evidence.
         if event.action != "fail":
-            style = "yellow" if event.action == "warn" else "red"
+            style = "yellow" if event.action == "warn" or event.kind == "resize" else "red"
             lines.append((incident_line(event.kind, event.step, event.evidence), style))
         return [line for line in lines if line[0]]
 
@@ -176,6 +182,10 @@ class Narrator:
         state = self.state
         at = f" at step {state.step}" if state.reports_steps else ""
         resume = f"resume with: {resume_command(self._run)}"
+        if state.hosts and not self._run.modal_file.exists():
+            resume = (
+                f"resume with the same command on every host, and --run-dir {shown_path(self._run)}"
+            )
         if event.state == "failed":
             logs = f"ftsup logs {run_argument(self._run)}"
             if self._run.modal_file.exists():

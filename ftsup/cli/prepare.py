@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ftsup.cli.cluster.flags import Rendezvous
 from ftsup.cli.hardware import choose_hardware
 from ftsup.protocol.config import (
     MAX_RANKS,
@@ -26,6 +27,7 @@ from ftsup.protocol.config import (
 )
 from ftsup.protocol.errors import UsageError
 from ftsup.protocol.faults import parse_fault
+from ftsup.protocol.keys import make_secret, read_keys
 from ftsup.protocol.rundir import RUNS, RunDir, replace_file
 from ftsup.protocol.train_config import TrainConfig
 from ftsup.supervisor.exporters import check_exporters
@@ -50,6 +52,7 @@ class Wishes:
     config_file: Path | None = None
     run_dir: Path | None = None
     notices: list[str] = field(default_factory=list)
+    rendezvous: Rendezvous | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,18 @@ def prepare(wishes: Wishes) -> Startup | AlreadyFinished:
     if config.builtin:
         config, identity = _plan_training(config, gpus, notices)
     code = source_hashes(source_files(config))
+    meeting = None
+    if wishes.rendezvous is not None and config.cluster is not None:
+        from ftsup.cli.cluster.meeting import meet
+
+        # Every host looks, so that none is left waiting for a coordinator that has refused.
+        has_past = run is not None and not _is_starting(run)
+        if run and has_past and (finished := _look_back(run, before, config, identity, code, [])):
+            return finished
+        run, meeting = meet(wishes.rendezvous, config.cluster, run)
+        if run is not None and not meeting.coordinates:
+            read_keys(run)
+            return Startup(str(run.path), config, -1, gpus, identity, code, [], meeting=meeting)
     try:
         run = run or _new_run()
         run.path.mkdir(parents=True, exist_ok=True)
@@ -78,20 +93,42 @@ def prepare(wishes: Wishes) -> Startup | AlreadyFinished:
             f"cannot use {where}: {error.strerror}; choose another --run-dir"
         ) from None
     try:
-        manifest, history = newest_manifest(run), read_history(run)
-        if manifest is not None:
-            notices += check_resume(before, config, manifest, identity, code)
-        finished = history.ended is not None and history.ended.state == "finished"
-        same_code = manifest is None or manifest.code == code
-        same_job = before is not None and _job(before) == _job(config) and same_code
-        if finished and same_job and (not history.checkpoints or is_intact(run, history.step)):
+        if finished := _look_back(run, before, config, identity, code, notices):
             os.close(lock_fd)
-            return AlreadyFinished(run, history.step)
+            return finished
         _lay_out(run, config)
     except BaseException:
         os.close(lock_fd)
         raise
-    return Startup(str(run.path), config, lock_fd, gpus, identity, code, notices)
+    return Startup(str(run.path), config, lock_fd, gpus, identity, code, notices, meeting=meeting)
+
+
+def _look_back(
+    run: RunDir,
+    before: RunConfig | None,
+    config: RunConfig,
+    identity: dict[str, str],
+    code: dict[str, str],
+    notices: list[str],
+) -> AlreadyFinished | None:
+    """Raises UsageError if the run cannot be resumed like this."""
+    manifest, history = newest_manifest(run), read_history(run)
+    if manifest is not None:
+        notices += check_resume(before, config, manifest, identity, code)
+    finished = history.ended is not None and history.ended.state == "finished"
+    same_code = manifest is None or manifest.code == code
+    same_job = before is not None and _job(before) == _job(config) and same_code
+    if finished and same_job and (not history.checkpoints or is_intact(run, history.step)):
+        return AlreadyFinished(run, history.step)
+    return None
+
+
+def _is_starting(run: RunDir) -> bool:
+    """A coordinator has written its settings, and not yet its first line of the log."""
+    try:
+        return run.config.stat().st_mtime_ns > run.events.stat().st_mtime_ns
+    except OSError:
+        return True
 
 
 def _job(config: RunConfig) -> object:
@@ -135,6 +172,10 @@ def _settle(
     """Options override the file, which overrides what the run had."""
     given = given_settings(wishes)
     stored = config_settings(before) if before else {}
+    # Each start says anew how many hosts there are.
+    stored.pop("cluster", None)
+    if wishes.rendezvous is None:
+        given.pop("cluster", None)
     train, stored_train = given.get("train"), stored.get("train", {})
     if not has_state and isinstance(train, dict):
         # The stored defaults were filled in for another model or other data.
@@ -151,7 +192,7 @@ def _settle(
     config = build_config(settings)
     if "faults" not in given:
         # Those left from an earlier start may name ranks that the run no longer has.
-        left = [f for f in config.faults if parse_fault(f, MAX_RANKS).rank < config.nproc_per_node]
+        left = [f for f in config.faults if parse_fault(f, MAX_RANKS).rank < config.world_size]
         config = replace(config, faults=tuple(left))
     _check(config)
     config = _settle_torchrun(config, notices)
@@ -184,10 +225,8 @@ def _settle_torchrun(config: RunConfig, notices: list[str]) -> RunConfig:
 def check_settings(config: RunConfig) -> None:
     """The checks that hold on any machine."""
     _ = config.planned_faults
-    if config.min_ranks is not None and config.min_ranks > config.nproc_per_node:
-        raise UsageError(
-            f"--min-ranks {config.min_ranks} is over the {config.nproc_per_node} ranks"
-        )
+    if config.min_ranks is not None and config.min_ranks > config.world_size:
+        raise UsageError(f"--min-ranks {config.min_ranks} is over the {config.world_size} ranks")
     if config.no_python and config.standby in ("hot", "warm"):
         raise UsageError("a standby is forked from Python, so --no-python needs --standby off")
     if config.script is None and (config.module or config.no_python):
@@ -224,7 +263,7 @@ def _plan_training(
     plan = resolve(
         config.train or TrainConfig(),
         device="cuda" if config.device == "cuda" else "cpu",
-        world_size=config.nproc_per_node,
+        world_size=config.world_size,
         device_memory_bytes=memory_bytes or None,
     )
     notices += plan.notices
@@ -254,6 +293,9 @@ def _lay_out(run: RunDir, config: RunConfig) -> None:
         run.checkpoints.mkdir(exist_ok=True)
         run.logs.mkdir(exist_ok=True)
         check_storage(run.checkpoints)
+        if config.cluster is not None:
+            make_secret(run)
+            read_keys(run)
         replace_file(run.config, data)
         # A copy pulled from Modal is a run of its own from here on.
         run.modal_file.unlink(missing_ok=True)

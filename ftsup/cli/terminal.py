@@ -38,26 +38,29 @@ class RankEcho:
         self._run, self._config = run, config
         self._split = splits_streams(config)
         self._sources: list[_Source] = []
+        self._ranks: list[int] = []
         self._gone: set[int] = set()
         self._line_is_open = False
         self.wrote_at = time.monotonic()
 
     def shows_errors_of(self, rank: int) -> bool:
-        return self._config.torchrun.is_shown(rank, STDERR)
+        local = self._config.local_rank(rank)
+        return rank in self._ranks and self._config.torchrun.is_shown(local, STDERR)
 
-    def follow(self, generation: int, size: int) -> None:
-        """The generation before is gone by now, so all of its output is there."""
+    def follow(self, generation: int, ranks: list[int]) -> None:
+        """`ranks` are this host's. The generation before is gone, so all of its output is there."""
         self.show(everything=True)
         options, self._sources = self._config.torchrun, []
-        for rank in range(size):
+        self._ranks = ranks
+        for local, rank in enumerate(ranks):
             # Every rank's traceback is in its log. The terminal gets only the root cause's.
             omitted = traceback_file(self._run, generation, rank)
             for stream in (STDOUT, STDERR) if self._split else (STDERR,):
                 path = self._run.rank_log(generation, rank)
                 if self._split:
                     path = stream_file(self._run, generation, rank, stream)
-                prefix = line_prefix(self._config, rank) if options.is_teed(rank, stream) else b""
-                if options.is_shown(rank, stream):
+                prefix = line_prefix(self._config, rank) if options.is_teed(local, stream) else b""
+                if options.is_shown(local, stream):
                     self._sources.append(_Source(GrowingFile(path, omitted), stream, prefix))
 
     def show(self, everything: bool = False) -> None:

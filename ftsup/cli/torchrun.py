@@ -1,22 +1,19 @@
 """torchrun's flags and `PET_*` variables. Each is honoured, answered with a notice, or refused."""
 
 import os
-import re
 import shutil
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ftsup.cli.cluster import flags as cluster
+from ftsup.cli.cluster.flags import Rendezvous, whole_number
 from ftsup.protocol.errors import UsageError
 
-_OWN_STORE = "each start of the ranks gets a store of its own, on a free port of 127.0.0.1"
+_ON_ONE_HOST = (
+    "on one host each start of the ranks gets a store of its own, on a free port of 127.0.0.1"
+)
 WITHOUT_EFFECT = {
-    "rdzv_backend": _OWN_STORE,
-    "rdzv_endpoint": _OWN_STORE,
-    "rdzv_conf": _OWN_STORE,
-    "master_addr": _OWN_STORE,
-    "master_port": _OWN_STORE,
-    "local_addr": _OWN_STORE,
     "monitor_interval": "ftsup hears of a rank's end at once",
     "start_method": "--standby decides how ranks start",
     "event_log_handler": "events go to events.jsonl and to hooks",
@@ -29,7 +26,9 @@ SWITCHES = ("module", "no_python", "standalone", "run_path", "virtual_local_rank
 _FILTERS = ("duplicate_stdout_filters", "duplicate_stderr_filters")
 _OUTPUT = ("log_dir", "redirects", "tee", "local_ranks_filter", *_FILTERS)
 _OTHERS = ("nnodes", "node_rank", "rdzv_id", "role", "logs_specs", "shutdown_timeout")
-FLAGS = tuple(dict.fromkeys((*SHARED, *SWITCHES, *_OUTPUT, *_OTHERS, *WITHOUT_EFFECT)))
+FLAGS = tuple(
+    dict.fromkeys((*SHARED, *SWITCHES, *_OUTPUT, *_OTHERS, *cluster.FLAGS, *WITHOUT_EFFECT))
+)
 _WITHOUT_VARIABLE = ("logs_specs", "numa_binding")
 _SHORT = {"-r": "redirects", "-t": "tee"}
 
@@ -80,30 +79,35 @@ def _flag_meant(option: str) -> str | None:
 
 def apply_flags(
     settings: dict[str, Any], flags: dict[str, str], environment: Mapping[str, str]
-) -> list[str]:
-    """Adds what the flags and variables ask for to the options in `settings`. Returns notices."""
+) -> tuple[list[str], Rendezvous | None]:
+    """Adds what the flags and variables ask for to the options in `settings`.
+
+    Returns notices, and how to meet the other hosts if there are any.
+    """
     values, labels = _with_variables(flags, environment)
-    _check_one_host(values, labels)
+    _check_logs_specs(values)
+    rendezvous, notices = cluster.read_rendezvous(settings, values, labels, environment)
     if "gpus" not in settings and "nproc_per_node" in values:
         settings.setdefault("nproc_per_node", values["nproc_per_node"])
     if "max_restarts" in values and "max_restarts" not in settings:
-        settings["max_restarts"] = _number(values["max_restarts"], labels["max_restarts"])
+        settings["max_restarts"] = whole_number(values["max_restarts"], labels["max_restarts"])
     variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
     if seconds := values.get("shutdown_timeout", environment.get(variable)):
         label = labels.get("shutdown_timeout", variable)
         if "shutdown_timeout" in flags and "grace" in settings:
             raise UsageError("--shutdown-timeout and --grace set the same limit; give only one")
-        settings.setdefault("grace", f"{_number(seconds, label) or 0.001}s")
-    unused = {labels[name]: why for name, why in WITHOUT_EFFECT.items() if name in values}
+        settings.setdefault("grace", f"{whole_number(seconds, label) or 0.001}s")
+    idle = dict.fromkeys(() if rendezvous else cluster.FLAGS, _ON_ONE_HOST) | WITHOUT_EFFECT
+    unused = {labels[name]: why for name, why in idle.items() if name in values}
     if "standalone" in values and values.pop("rdzv_id", ""):
         unused[labels["rdzv_id"]] = "--standalone names the run itself"
     if table := _table(values, labels):
         settings["torchrun"] = table
-    notices = _settle_command(settings, values, environment) if "script" in settings else []
+    notices += _settle_command(settings, values, environment) if "script" in settings else []
     for why in dict.fromkeys(unused.values()):
         names = [label for label in unused if unused[label] == why]
         notices.append(f"{', '.join(names)} {'have' if names[1:] else 'has'} no effect: {why}")
-    return notices
+    return notices, rendezvous
 
 
 def _with_variables(
@@ -116,27 +120,13 @@ def _with_variables(
         if name in flags:
             values[name], labels[name] = flags[name], spelled(name)
         elif name not in _WITHOUT_VARIABLE and (value := environment.get(variable)):
-            if name in SWITCHES and not _number(value, variable):
+            if name in SWITCHES and not whole_number(value, variable):
                 continue
             values[name], labels[name] = value, variable
     return values, labels
 
 
-def _number(text: str, label: str) -> int:
-    if not re.fullmatch(r"\s*[0-9]{1,9}\s*", text):
-        raise UsageError(f"{label} takes a whole number, 0 or more; got {text!r}")
-    return int(text)
-
-
-def _check_one_host(values: dict[str, str], labels: dict[str, str]) -> None:
-    for name, only in (("nnodes", 1), ("node_rank", 0)):
-        if name in values and any(
-            _number(part, labels[name]) != only for part in values[name].split(":", 1)
-        ):
-            raise UsageError(
-                f"{labels[name]} is {values[name]}, but ftsup runs a job on one host only; "
-                f"set it to {only}, or use torchrun for this job"
-            )
+def _check_logs_specs(values: dict[str, str]) -> None:
     if values.get("logs_specs", "default") != "default":
         raise UsageError(
             "--logs-specs names a plug-in of torchrun's, which ftsup cannot run; "
@@ -152,7 +142,7 @@ def _table(values: dict[str, str], labels: dict[str, str]) -> dict[str, Any]:
         table["virtual_local_rank"] = True
     if ranks := values.get("local_ranks_filter"):
         label = f"{labels['local_ranks_filter']}, between commas,"
-        table["local_ranks_filter"] = [_number(rank, label) for rank in ranks.split(",")]
+        table["local_ranks_filter"] = [whole_number(rank, label) for rank in ranks.split(",")]
     for name in _FILTERS:
         if values.get(name):
             # Two commas stand for one within a word.

@@ -1,6 +1,7 @@
 """Which devices the job runs on, as some are taken out of use."""
 
 from collections import deque
+from collections.abc import Sequence
 
 from ftsup.protocol.events import DeviceEvicted
 from ftsup.supervisor.core.finding import Finding
@@ -9,9 +10,31 @@ from ftsup.supervisor.core.instructions import Outbox
 from ftsup.supervisor.core.setup import Setup
 
 STRIKES = 3
+STRUCK = f"it was at fault {STRIKES} times in a row"
 _STRIKES_WITHIN_S = 3600.0
 # What a script can cause on any device is not held against one.
 _DEVICE_CAUSES = ("signal", "cuda_error", "stopped", "stuck", "unresponsive", "slow")
+
+
+class Strikes:
+    """Notices that the same device, or host, was at fault several times in a row."""
+
+    def __init__(self, out: Outbox) -> None:
+        self._out = out
+        self._strikes: deque[tuple[int, float]] = deque(maxlen=STRIKES)
+
+    def note_fault(self, finding: Finding, places: Sequence[int]) -> None:
+        """`places` is by rank."""
+        if finding.rank is not None and finding.cause in _DEVICE_CAUSES:
+            self._strikes.append((places[finding.rank], self._out.awake))
+
+    def take_struck(self) -> int | None:
+        struck = {place for place, _ in self._strikes}
+        recent = self._strikes and self._out.awake - self._strikes[0][1] < _STRIKES_WITHIN_S
+        if len(self._strikes) < STRIKES or len(struck) > 1 or not recent:
+            return None
+        self._strikes.clear()
+        return struck.pop()
 
 
 class Devices:
@@ -19,11 +42,17 @@ class Devices:
         self.in_use = setup.devices
         self._spares = list(setup.spares)
         self._host, self._min_ranks, self._out = setup.host, setup.config.min_ranks, out
-        self._strikes: deque[tuple[int, float]] = deque(maxlen=STRIKES)
+        self._strikes = Strikes(out)
+
+    @property
+    def next_in_use(self) -> tuple[int, ...]:
+        return self.in_use
+
+    def locate(self, device: int) -> tuple[str, int]:
+        return self._host, device
 
     def note_fault(self, finding: Finding) -> None:
-        if finding.rank is not None and finding.cause in _DEVICE_CAUSES:
-            self._strikes.append((self.in_use[finding.rank], self._out.awake))
+        self._strikes.note_fault(finding, self.in_use)
 
     def review(self, checked: DevicesChecked) -> str | None:
         """Evict what must go. Returns the reason if the job cannot go on without it."""
@@ -41,13 +70,9 @@ class Devices:
                     f"GPU {device} is out of use ({checked.broken[device]}) and there is no spare. "
                     "Resume on other GPUs, or allow fewer ranks with --min-ranks"
                 )
-        struck = {device for device, _ in self._strikes}
-        recent = self._strikes and self._out.awake - self._strikes[0][1] < _STRIKES_WITHIN_S
-        if len(self._strikes) == STRIKES and len(struck) == 1 and recent:
-            self._strikes.clear()
-            # Only a suspicion, so the job keeps the device rather than stop for it.
-            if (device := struck.pop()) in self.in_use:
-                self._evict(device, f"it was at fault {STRIKES} times in a row", checked)
+        # Only a suspicion, so the job keeps the device rather than stop for it.
+        if (struck := self._strikes.take_struck()) is not None and struck in self.in_use:
+            self._evict(struck, STRUCK, checked)
         return None
 
     def _evict(self, device: int, reason: str, checked: DevicesChecked) -> bool:

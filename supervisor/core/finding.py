@@ -23,6 +23,11 @@ class Finding:
     hopeless: int | None = None
     """The run's exit code, if a restart cannot help."""
     cost_per_step_s: float | None = None
+    host: str | None = None
+
+    @property
+    def changes_hosts(self) -> bool:
+        return self.kind in ("lost_host", "resize")
 
 
 def signal_name(number: int) -> str:

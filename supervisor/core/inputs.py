@@ -1,9 +1,9 @@
 """All that the core can learn. The shell, or the simulator, turns the world into these."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
-from ftsup.protocol.messages import AnyMessage
+from ftsup.protocol.launch import Copy
+from ftsup.protocol.messages import AnyMessage, Source
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,18 @@ class MemoryMeasured:
 
 @dataclass(frozen=True)
 class RestorePoint:
-    source: Literal["memory", "disk", "start"]
+    source: Source
     step: int
     checkpoints: tuple[int, ...]
     """The steps of those now on disk, in order."""
     checkpoint: str | None = None
     state_digest: str | None = None
+    copies: tuple[Copy, ...] = ()
+    """Of the snapshot, in a job on several hosts."""
+
+    @property
+    def is_snapshot(self) -> bool:
+        return self.source in ("memory", "peer")
 
 
 @dataclass(frozen=True)
@@ -151,6 +157,35 @@ class StopRequested:
     now: bool = False
 
 
+@dataclass(frozen=True)
+class HostJoined:
+    host: int
+    """No number is used twice. Its devices are `host * nproc_per_node` and those that follow."""
+    name: str
+    pid: int
+    node_rank: int | None = None
+
+
+@dataclass(frozen=True)
+class HostHeard:
+    host: int
+
+
+@dataclass(frozen=True)
+class HostRestarted:
+    """It has killed its ranks for want of our heartbeats, and is joining anew."""
+
+    host: int
+
+
+@dataclass(frozen=True)
+class HostSignalled:
+    host: int
+    request: StopRequested
+
+
+HostNews = HostJoined | HostHeard | HostRestarted | HostSignalled
+
 Input = (
     Begin
     | Tick
@@ -173,4 +208,5 @@ Input = (
     | SourceChanged
     | SaveRequested
     | StopRequested
+    | HostNews
 )

@@ -12,6 +12,17 @@ class Log:
 
 
 @dataclass(frozen=True)
+class Share:
+    """One host's part of a generation."""
+
+    ranks: tuple[int, ...]
+    host: int = 0
+    hosts: int = 1
+    store_port: int | None = None
+    """None on the host that is to serve the store."""
+
+
+@dataclass(frozen=True)
 class Spawn:
     """`Spawned` or `GenerationBroken`."""
 
@@ -22,6 +33,8 @@ class Spawn:
     restart_count: int
     resuming: bool
     snapshots_on: bool
+    share: Share | None = None
+    """Filled in by the shell, in a job on several hosts."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,8 @@ class Send:
 class Signal:
     generation: int
     number: int
+    rank: int | None = None
+    """None for all, with their children."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,8 @@ class Kill:
     """`GenerationGone`."""
 
     generation: int
+    strays: bool = False
+    """Also the orphans that nothing ties to any generation."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +103,8 @@ class FindRestorePoint:
     at_most: int | None = None
     """For a rollback: later snapshots are dropped, and later checkpoints retired."""
     from_memory: bool = True
+    devices: tuple[int, ...] = ()
+    """Of the generation that is to load it."""
 
 
 @dataclass(frozen=True)
@@ -133,20 +152,26 @@ class AnswerSave:
 
 
 @dataclass(frozen=True)
+class Dismiss:
+    """Hear no more of that host, and answer what was asked of all without it."""
+
+    host: int
+    reason: str
+    exit_code: int | None = None
+    """For its supervisor. With None it may join again."""
+
+
+@dataclass(frozen=True)
 class Exit:
     code: int
 
 
+ForRanks = Spawn | Send | Signal | Kill | Probe | ReadStacks | CheckDevices | PrepareForks
+"""Carried out on the hosts where the ranks are."""
+
 Instruction = (
     Log
-    | Spawn
-    | Send
-    | Signal
-    | Kill
-    | Probe
-    | ReadStacks
-    | CheckDevices
-    | PrepareForks
+    | ForRanks
     | MeasureMemory
     | FindRestorePoint
     | Reserve
@@ -155,6 +180,7 @@ Instruction = (
     | DiscardParts
     | AbortWrite
     | AnswerSave
+    | Dismiss
     | Exit
 )
 

@@ -95,6 +95,16 @@ class Live:
         return all(view.left_at is not None for view in ranks) or self.loop_ended is not None
 
     @property
+    def is_between_steps(self) -> bool:
+        """The input at hand has finished a step."""
+        return self._step_ended_at == self._out.now
+
+    @property
+    def has_failed(self) -> bool:
+        """It cannot go on, whoever is to blame."""
+        return self.condemned or self.finding is not None or self._peer_failed_at is not None
+
+    @property
     def patience_s(self) -> float:
         """How long the rest of a burst of heartbeats or reports may be left to gather.
 
@@ -102,8 +112,7 @@ class Live:
         where synchronous saves are timed by their messages.
         """
         troubled = self.condemned or self._inquiry or self._non_finite or self._peer_failed_at
-        burst_is_over = self._step_ended_at == self._out.now
-        if troubled or burst_is_over or self._parts.saver.protection == "disk":
+        if troubled or self.is_between_steps or self._parts.saver.protection == "disk":
             return 0.0
         if self.runs_without_steps:
             return _MOST_PATIENCE_S

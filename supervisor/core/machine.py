@@ -16,9 +16,11 @@ from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.core.devices import Devices
 from ftsup.supervisor.core.ender import Ender, Ending
 from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.hosts import Hosts
 from ftsup.supervisor.core.intake import Intake
 from ftsup.supervisor.core.ledger import Ledger
 from ftsup.supervisor.core.live import Live, Parts
+from ftsup.supervisor.core.membership import Membership
 from ftsup.supervisor.core.policy import GiveUp, Policy, Restart
 from ftsup.supervisor.core.saver import Saver
 from ftsup.supervisor.core.setup import Setup
@@ -40,9 +42,10 @@ class Machine:
         self._ledger = Ledger(setup.past.step, config.spike_factor, out)
         self.watch = Watch(config, out)
         self._parts = Parts(config, out, self.watch, self._ledger, policy, self._saver)
-        self._starter = Starter(setup, self._parts)
+        self.hosts = Hosts(setup, out) if config.cluster else None
+        self.places = self.hosts or Devices(setup, out)
+        self._starter = Starter(setup, self._parts, self.places)
         self._standby = Standby(setup, out)
-        self._devices = Devices(setup, out)
         self._intake = Intake(self._parts, self._standby, self._starter)
         self.stage = Stage.WAITING
         self._entered_at = 0.0
@@ -50,6 +53,9 @@ class Machine:
         self._restart = Restart()
         self._ender = Ender(self._parts, self._standby)
         self._promotions = 0
+        self._membership: Membership | None = None
+        if self.hosts is not None:
+            self._membership = Membership(self.hosts, self._parts, self._standby, self._ender)
 
     @property
     def live(self) -> Live | None:
@@ -87,6 +93,8 @@ class Machine:
             case inputs.NoRestorePoint():
                 self._intake.finding_point = False
                 self._ender.end(Ending("failed", EXIT_FAILED, happened.problem, saves=False))
+            case _ if self._membership and isinstance(happened, inputs.HostNews):
+                self._membership.take(happened)
             case _:
                 self._intake.take(happened)
         while self._began_at is not None and self._advance():
@@ -118,13 +126,25 @@ class Machine:
         self._saver.tick()
         self._standby.tick()
         self._ledger.flush_logged()
-        if self.stage is Stage.RUNNING and self.live is not None:
+        if self._membership and (request := self._membership.tick(self.live)):
+            self._request_stop(request)
+        if self.stage is Stage.RUNNING and self.live is not None and not self._host_is_overdue:
             self.live.standby_busy = self._standby.is_busy
             self.live.tick()
+
+    @property
+    def _host_is_overdue(self) -> bool:
+        """Then all that seems wrong with the ranks may be its doing, so no verdict is given."""
+        return self.hosts is not None and self.hosts.is_in_doubt
 
     def _advance(self) -> bool:
         """Make one move, if any is possible."""
         self._ender.end_if_saves_fail()
+        # The generation is going or gone already, so there is nothing more to decide.
+        while self.hosts is not None and self.hosts.losses and self.stage is not Stage.RUNNING:
+            found = self.hosts.losses.pop(0)
+            if self._ender.ending is None:
+                self._log_incident(found, "restart")
         match self.stage:
             case Stage.WAITING:
                 return self._advance_waiting()
@@ -141,6 +161,8 @@ class Machine:
         intake, restart = self._intake, self._restart
         if self._ender.ending is not None:
             return self._commit()
+        if self._membership is not None and not self._membership.can_start():
+            return self._ender.ending is not None
         if intake.checked is None and self._in_stage_s < _DEVICE_CHECK_S:
             return False
         # Unless the state comes from memory, a checkpoint on its way may be the one to load.
@@ -148,12 +170,13 @@ class Machine:
         busy = intake.finding_point or (from_disk and self._saver.is_writing)
         if busy or self._in_stage_s < restart.delay_s:
             return False
-        if problem := self._devices.review(intake.checked or inputs.DevicesChecked()):
+        checked, intake.checked = intake.checked or inputs.DevicesChecked(), inputs.DevicesChecked()
+        if problem := self.places.review(checked):
             self._ender.end(Ending("stopped", EXIT_STOPPED, problem))
             return True
-        devices = self._devices.in_use
-        if self._standby.generation and self._standby.generation.devices != devices:
-            self._standby.discard()
+        if not (devices := self.places.in_use):
+            return True
+        self._standby.keep_only(devices)
         generation = self._standby.take() or self._standby.spawn(devices, "off", self._hints(0))
         intake.promote(generation, self._promotions)
         self._promotions += 1
@@ -169,6 +192,8 @@ class Machine:
         saver = self._saver
         # Rolling back from a spike or a NaN may go past every snapshot, to the very start.
         in_memory = saver.snapshot is not None and self._config.spike_factor is None
+        # And a lost host may take one with it before it has a replica.
+        in_memory &= self.hosts is None
         resuming = self._past.has_checkpoints or bool(saver.checkpoints) or in_memory
         if self._restart.at_most is not None and not (ahead or saver.checkpoints):
             resuming = False
@@ -177,7 +202,11 @@ class Machine:
     def _advance_running(self, live: Live) -> bool:
         if self._ender.ending is None:
             self._starter.advance(live)
-            if live.finding is not None:
+            if self._membership is not None:
+                self._membership.look(live, self._hints(1))
+            if self._host_is_overdue and not (live.finding and live.finding.kind == "lost_host"):
+                self._end_if_stop_is_late(live)
+            elif live.finding is not None:
                 found, live.finding = live.finding, None
                 if self._answer(found, live):
                     return self._kill(live)
@@ -199,12 +228,15 @@ class Machine:
                 self._note_unfinished_loop(live)
             self._ender.end(self._ender.outcome(live))
         elif self._ender.stop is not None:
-            if self._out.now > self._ender.stop_by:
-                self._out.warn("the ranks did not stop in time, and are being killed")
-                self._ender.end(self._ender.outcome(live))
+            self._end_if_stop_is_late(live)
         elif ended is None and (live.generation.steps_finished or live.runs_without_steps):
             tracked = self._saver.tracks_state
-            self._standby.maintain(self._devices.in_use, tracked, self._hints(1))
+            self._standby.maintain(self.places.next_in_use, tracked, self._hints(1))
+
+    def _end_if_stop_is_late(self, live: Live) -> None:
+        if self._ender.stop is not None and self._out.now > self._ender.stop_by:
+            self._out.warn("the ranks did not stop in time, and are being killed")
+            self._ender.end(self._ender.outcome(live))
 
     def _note_unfinished_loop(self, live: Live) -> None:
         step, ready = self._ledger.step, live.generation.ranks[0].ready
@@ -236,7 +268,8 @@ class Machine:
             self._ender.end(self._ender.outcome(live))
             return True
         crowded = found.cause in ("out_of_memory", "oom_killer") and self._standby.is_hot
-        decision = self._policy.decide(found, crowded, self._saver.checkpoints)
+        free = crowded or found.changes_hosts
+        decision = self._policy.decide(found, free, self._saver.checkpoints)
         if isinstance(decision, GiveUp) or self._ender.stop is not None:
             self._log_incident(found, "fail" if isinstance(decision, GiveUp) else "stop")
             ending = self._ender.outcome(live)
@@ -258,12 +291,15 @@ class Machine:
             decision = replace(self._restart, delay_s=decision.delay_s)
         self._restart = decision
         self._ender.shutting_down = False
-        self._devices.note_fault(found)
-        self._saver.interval.note_fault()
+        self.places.note_fault(found)
+        if found.kind != "resize":
+            self._saver.interval.note_fault()
         self._check_devices()
         return True
 
     def _log_incident(self, found: Finding, action: str) -> None:
+        if self.hosts is not None and found.rank is not None and found.host is None:
+            found.host = self.hosts.locate(self.hosts.in_use[found.rank])[0]
         self._out.log(
             ev.IncidentOpened(
                 self._out.now,
@@ -278,6 +314,7 @@ class Machine:
                 detail=found.detail,
                 retries_left=self._policy.retries_left,
                 cost_per_step_s=found.cost_per_step_s,
+                host=found.host,
             )
         )
 
@@ -294,12 +331,12 @@ class Machine:
         live.condemned = True
         self._saver.note_training(None)
         self._ledger.flush_logged(at_once=True)
-        self._out.emit(do.Kill(live.generation.number))
+        self._out.emit(do.Kill(live.generation.number, strays=True))
         return self._move(Stage.KILLING)
 
     def _advance_killing(self) -> bool:
         live, kill_s = self.live, self._config.timeouts.seconds("kill")
-        if live is not None and self._in_stage_s < kill_s:
+        if live is not None and (self._in_stage_s < kill_s or self._host_is_overdue):
             return False
         if live is not None:
             ranks = [view.rank for view in live.generation.ranks if view.exit_code is None]

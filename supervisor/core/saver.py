@@ -81,7 +81,7 @@ class Saver:
     def note_restore_point(self, point: RestorePoint) -> None:
         self.checkpoints = list(point.checkpoints)
         self.state_digest = point.state_digest or self.state_digest
-        self.snapshot = point.step if point.source == "memory" else None
+        self.snapshot = point.step if point.is_snapshot else None
         self._step, self._exact_step = point.step, None
         self._least_step = min(self._least_step, point.step)
         self.held = False
@@ -144,6 +144,10 @@ class Saver:
             self.tick()
             return
         self._out.emit(do.AnswerSave(ticket, None, problem))
+
+    def save_soon(self, reason: str) -> None:
+        self._want(reason, self._step)
+        self.tick()
 
     def finish(self, reason: str, step: int | None) -> None:
         """Write the last checkpoint: that of `step`, or with None, the newest snapshot."""

@@ -35,3 +35,5 @@ class Setup:
     past: Past = Past()
     mentions_api: bool = False
     """The script's text suggests that it will report steps."""
+    expected_hosts: int = 1
+    """How many the rendezvous has counted."""

@@ -53,6 +53,17 @@ class Standby:
             return not self._is_ready
         return self._asked_for_forks and self._can_fork is None
 
+    @property
+    def is_awaited(self) -> bool:
+        """One will be ready by and by, and is not yet."""
+        if self.generation is not None:
+            return not self._is_ready
+        return self.depth != "off" and (self._is_usable or self.is_busy)
+
+    @property
+    def _is_usable(self) -> bool:
+        return self._can_fork or (self.depth == "hot" and self._can_fork is False)
+
     def spawn(self, devices: tuple[int, ...], depth: Depth, hints: Hints) -> Generation:
         generation = Generation(self._next_number, devices, depth)
         self._next_number += 1
@@ -83,16 +94,22 @@ class Standby:
             self.depth = "off"
             self._out.warn(f"no standby, so restarts will be cold: {problem}")
 
-    def maintain(self, devices: tuple[int, ...], tracked: bool, hints: Hints) -> None:
-        """Call while the live job is making progress."""
+    def keep_only(self, devices: tuple[int, ...]) -> None:
+        if self.generation is not None and self.generation.devices != devices:
+            self.discard()
+
+    def maintain(
+        self, devices: tuple[int, ...], tracked: bool, hints: Hints, urgent: bool = False
+    ) -> None:
+        """Call while the live job is making progress. If `urgent`, the last need not be gone."""
+        self.keep_only(devices)
         if self.depth == "hot" and not tracked:
             self.depth = "warm" if self._can_fork is not False else "off"
             self._out.warn(
                 "a hot standby needs job.track(), or it could not park; using a warm one"
             )
-        usable = self._can_fork or (self.depth == "hot" and self._can_fork is False)
-        free = self.generation is None and not self.dying and self._out.awake >= self._not_before
-        if self.depth != "off" and usable and free:
+        free = (urgent or not self.dying) and self._out.awake >= self._not_before
+        if self.depth != "off" and self._is_usable and self.generation is None and free:
             self.generation = self.spawn(devices, self.depth, hints)
             self._is_ready, self._started_at = False, self._out.awake
             self._log("preparing")

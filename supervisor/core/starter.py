@@ -4,7 +4,9 @@ from ftsup.protocol import events as ev
 from ftsup.protocol import messages as msg
 from ftsup.protocol.text import name_ranks
 from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.core.devices import Devices
 from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.hosts import Hosts
 from ftsup.supervisor.core.inputs import RestorePoint
 from ftsup.supervisor.core.live import Live, Parts
 from ftsup.supervisor.core.setup import Setup
@@ -17,13 +19,9 @@ _UNSEEN_START_WITH_API_S = 1800.0
 
 
 class Starter:
-    def __init__(self, setup: Setup, parts: Parts) -> None:
-        self._config, self._host, self._parts, self._out = (
-            setup.config,
-            setup.host,
-            parts,
-            parts.out,
-        )
+    def __init__(self, setup: Setup, parts: Parts, places: Devices | Hosts) -> None:
+        self._config, self._parts, self._out = setup.config, parts, parts.out
+        self._places = places
         self._mentions_api = setup.mentions_api
         self.last_rollback = setup.past.last_rollback
         self.point: RestorePoint | None = None
@@ -34,7 +32,7 @@ class Starter:
 
     def find_point(self, at_most: int | None, from_memory: bool) -> None:
         self.point, self._is_rollback = None, at_most is not None
-        self._out.emit(do.FindRestorePoint(at_most, from_memory))
+        self._out.emit(do.FindRestorePoint(at_most, from_memory, self._places.in_use))
 
     def note_point(self, point: RestorePoint) -> None:
         self.point = point
@@ -56,9 +54,10 @@ class Starter:
         generation = live.generation
         if generation.spawned and self._announced != generation.number:
             self._announced = generation.number
+            found = map(self._places.locate, generation.devices)
             places = [
-                ev.Placement(view.rank, self._host, view.pid or 0, generation.devices[view.rank])
-                for view in generation.ranks
+                ev.Placement(view.rank, host, view.pid or 0, device)
+                for view, (host, device) in zip(generation.ranks, found, strict=True)
             ]
             self._out.log(
                 ev.GenerationStarted(self._out.now, generation.number, generation.depth, places)
@@ -117,6 +116,7 @@ class Starter:
             point.checkpoint,
             skipped,
             self.last_rollback,
+            list(point.copies),
         )
         self._parts.watch.note_progress()
         self._out.emit(do.Send(generation.number, None, order))

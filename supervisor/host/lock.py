@@ -13,10 +13,11 @@ def take_lock(run: RunDir) -> int:
     fd = os.open(run.path / ".lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        taken = False
+        taken = _is_held_from_afar(run)
     except OSError as error:
         # Where the file system has no locks, the holder's own record must do.
         taken = error.errno in (errno.EWOULDBLOCK, errno.EACCES) or run.is_live()
+        taken = taken or _is_held_from_afar(run)
     if not taken:
         return fd
     os.close(fd)
@@ -26,3 +27,11 @@ def take_lock(run: RunDir) -> int:
         f"{run.path} is in use by another supervisor{who}; stop it with `ftsup stop`, "
         "or choose another --run-dir"
     )
+
+
+def _is_held_from_afar(run: RunDir) -> bool:
+    """Some shared file systems grant a lock on every host."""
+    holder = run.holder()
+    if holder is None or holder.remote is None or holder.is_here():
+        return False
+    return run.holder_is_touched()

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import psutil
 
+from ftsup.protocol.config import MAX_RANKS
 from ftsup.protocol.launch import MemoryHandle
-from ftsup.protocol.snapshot import SLOTS, SnapshotMemory, control_bytes, slot_offset
+from ftsup.protocol.snapshot import SnapshotMemory, control_bytes
 from ftsup.protocol.units import format_bytes
 
 # The rest is left for the job's own growth, and for the page cache that checkpoints pass through.
@@ -20,7 +21,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 class OwnedMemory:
     """A file with no name, so it lasts exactly as long as the supervisor and its ranks."""
 
-    def __init__(self, ranks: int) -> None:
+    def __init__(self, ranks: int, with_replicas: bool = False) -> None:
         self.folder: str | None = None
         """Where it lies, if it is not an anonymous memory file and so has a size limit."""
         try:
@@ -30,13 +31,13 @@ class OwnedMemory:
             fd, path = tempfile.mkstemp(prefix="ftsup-", dir=self.folder)
             os.unlink(path)
         os.ftruncate(fd, control_bytes(ranks))
+        self.pages = SnapshotMemory(fd, ranks, with_replicas)
         self._problem: str | None = None
         try:
-            os.ftruncate(fd, slot_offset(ranks, 0))
+            os.ftruncate(fd, self.pages.fetched_offset(MAX_RANKS if with_replicas else 0))
         except OSError as error:
             self._problem = f"cannot make a large sparse file ({error.strerror}); see `ulimit -f`"
-        self.pages = SnapshotMemory(fd, ranks)
-        self.handle = MemoryHandle(fd, os.fstat(fd).st_ino, os.getpid(), ranks)
+        self.handle = MemoryHandle(fd, os.fstat(fd).st_ino, os.getpid(), ranks, with_replicas)
 
     def room(self) -> tuple[int, str]:
         """Bytes that snapshots may take, and what limits them."""
@@ -47,7 +48,7 @@ class OwnedMemory:
 
     def problem_with(self, snapshot_bytes: int) -> str | None:
         # Each slot has some slack for the values that are not tensors.
-        needed = SLOTS * (snapshot_bytes + self.pages.ranks * (1 << 20))
+        needed = self.pages.slots * (snapshot_bytes + self.pages.ranks * (1 << 20))
         room, limit = self.room()
         if self._problem is None and needed > room:
             return f"they need {format_bytes(needed)}, and {limit} allows {format_bytes(room)}"

@@ -1,34 +1,29 @@
 """Runs the writer, commits what it wrote, and finds the state from which to restore."""
 
-import os
-import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
 
 from ftsup.protocol.errors import FtsupError
 from ftsup.protocol.events import CheckpointRemoved
-from ftsup.protocol.launch import Launch, WriterRole
+from ftsup.protocol.launch import WriterRole
 from ftsup.protocol.manifest import checkpoint_name, unfinished_name
 from ftsup.protocol.snapshot import SLOTS, Snapshot
 from ftsup.protocol.text import clip
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
-from ftsup.supervisor.core.finding import signal_name
-from ftsup.supervisor.shell.children import last_output
 from ftsup.supervisor.shell.context import Context
 from ftsup.supervisor.shell.durability import Durability
-from ftsup.supervisor.shell.forks import ForkServer, Request
-from ftsup.supervisor.shell.lineage import is_stopped, signal_group
+from ftsup.supervisor.shell.forks import ForkServer
+from ftsup.supervisor.shell.writer_process import WriterProcess
 from ftsup.supervisor.store.catalog import scan
 from ftsup.supervisor.store.commit import Store, remove
 
-_STOPPED_LIMIT_S = 3.0
-
-Result = inputs.Committed | inputs.WriteFailed
+Result = inputs.Committed | inputs.WriteFailed | inputs.NothingToWrite
 
 
 @dataclass
@@ -36,12 +31,10 @@ class Write:
     step: int
     folder: Path
     skipped_steps: tuple[int, ...]
-    began: float
     of_parts: bool
     """The ranks wrote the data, so a failure leaves it in place for another try."""
-    pid: int | None = None
-    aborted: bool = False
-    stopped_since: float | None = None
+    began: float = field(default_factory=time.monotonic)
+    process: WriterProcess | None = None
 
 
 class Checkpoints:
@@ -52,11 +45,14 @@ class Checkpoints:
         identity: dict[str, str],
         code: dict[str, str],
         durability: Durability,
+        check_holder: Callable[[], None] = lambda: None,
     ) -> None:
         self._durability = durability
         self._context, self._helpers, self._pages = context, helpers, context.memory.pages
         keep = context.config.keep
-        self._store = Store(context.run, keep, identity, code, self._removed, context.warn)
+        self._store = Store(
+            context.run, keep, identity, code, self._removed, context.warn, check_holder
+        )
         self._on_disk = context.loop.worker()
         self._steps = [checkpoint.step for checkpoint in scan(context.run)]
         self._had_checkpoints = bool(self._steps or context.journal.state.checkpoints)
@@ -79,11 +75,17 @@ class Checkpoints:
 
     def reserve(self, step: int) -> None:
         if self._write is None:
-            self._pages.set_lease(step)
+            self._set_lease(step)
+
+    def _set_lease(self, step: int | None) -> None:
+        self._pages.set_lease(step)
+
+    def _is_on_disk(self, step: int) -> bool:
+        return step <= max(self._steps, default=-1)
 
     def write_snapshot(self, order: do.WriteSnapshot) -> None:
         snapshot = self._lease(order.step)
-        if snapshot is None or (self._steps and snapshot.step <= max(self._steps)):
+        if snapshot is None or self._is_on_disk(snapshot.step):
             self._pages.set_lease(None)
             self._context.feed(inputs.NothingToWrite())
             return
@@ -123,33 +125,18 @@ class Checkpoints:
         return self._context.run.checkpoints / unfinished_name(step, generation)
 
     def _start_writer(self, role: WriterRole, skipped_steps: tuple[int, ...]) -> None:
-        context = self._context
-        role.die_half_way, self.tear_next = self.tear_next, False
-        write = self._write = Write(
-            role.step, Path(role.folder), skipped_steps, time.monotonic(), role.memory is None
-        )
-        log = context.run.logs / "writer.log"
+        self._write = Write(role.step, Path(role.folder), skipped_steps, role.memory is None)
+        self._run_writer(self._write, role)
 
-        def started(pid: int) -> None:
-            write.pid = pid
-            if write.aborted:
-                signal_group(pid, signal.SIGKILL)
-
-        def exited(code: int) -> None:
-            write.pid = None
-            if code == 0 and not write.aborted:
+    def _run_writer(self, write: Write, role: WriterRole) -> None:
+        def ended(problem: str | None) -> None:
+            if problem is None:
                 self._on_disk(lambda: self._commit(write))
-            elif code < 0 or write.aborted:
-                failed(f"the writer was killed by {signal_name(-code)}")
             else:
-                # On a full disk the writer cannot even log, so its exit code is the errno.
-                failed(os.strerror(code) if code > 1 else last_output(log).rpartition("\n")[2])
+                self._on_disk(lambda: self._fail(write, problem))
 
-        def failed(problem: str) -> None:
-            self._on_disk(lambda: self._fail(write, problem))
-
-        launch, mark = Launch(role, os.getpid()), context.children.mark("writer")
-        self._helpers.start(Request(launch, mark, log, started, exited, failed))
+        role.die_half_way, self.tear_next = self.tear_next, False
+        write.process = WriterProcess(self._context, self._helpers, role, ended)
 
     def _commit(self, write: Write) -> None:
         try:
@@ -176,38 +163,35 @@ class Checkpoints:
             self._had_checkpoints = True
         if self._write is write:
             self._write = None
-            self._pages.set_lease(None)
+            self._set_lease(None)
             self._context.feed(result)
 
     def abort(self) -> None:
         """Give up on the write at once, even if the writer or the disk is beyond reach."""
         if (write := self._write) is not None:
-            write.aborted = True
-            if write.pid is not None:
-                signal_group(write.pid, signal.SIGKILL)
+            if write.process is not None:
+                write.process.abort()
             self._finish(write, inputs.WriteFailed(write.step, "the write was given up"))
 
     def tick(self) -> None:
-        write = self._write
-        if write is None or write.pid is None:
-            return
-        if not is_stopped(write.pid):
-            write.stopped_since = None
-        elif write.stopped_since is None:
-            write.stopped_since = time.monotonic()
-        elif time.monotonic() - write.stopped_since > _STOPPED_LIMIT_S:
-            signal_group(write.pid, signal.SIGKILL)
+        if self._write is not None and self._write.process is not None:
+            self._write.process.tick()
 
     def find_restore_point(self, order: do.FindRestorePoint) -> None:
+        good = [each for each in self._pages.good_snapshots() if self._may_load(order, each.step)]
+        self._drop_snapshots_but(good[-1] if good else None)
+        self._settle_on(order, inputs.RestorePoint("memory", good[-1].step, ()) if good else None)
+
+    def _may_load(self, order: do.FindRestorePoint, snapshot_step: int) -> bool:
         def allowed(step: int) -> bool:
             return order.at_most is None or step <= order.at_most
 
-        good = [each for each in self._pages.good_snapshots() if allowed(each.step)]
         on_disk = max(filter(allowed, self._steps), default=-1)
-        snapshot = good[-1] if good and order.from_memory and good[-1].step >= on_disk else None
-        self._drop_snapshots_but(snapshot)
+        return order.from_memory and allowed(snapshot_step) and snapshot_step >= on_disk
+
+    def _settle_on(self, order: do.FindRestorePoint, snapshot: inputs.RestorePoint | None) -> None:
         if snapshot is not None and order.at_most is None:
-            self._found(inputs.RestorePoint("memory", snapshot.step, ()))
+            self._found(snapshot)
         else:
             self._on_disk(lambda: self._look_on_disk(order, snapshot))
 
@@ -221,12 +205,14 @@ class Checkpoints:
                 if header is not None and not is_kept and header.step != leased:
                     self._pages.set_header(rank, slot, None)
 
-    def _look_on_disk(self, order: do.FindRestorePoint, snapshot: Snapshot | None) -> None:
+    def _look_on_disk(
+        self, order: do.FindRestorePoint, snapshot: inputs.RestorePoint | None
+    ) -> None:
         context = self._context
         try:
             if snapshot is not None:
                 self._store.retire_after(snapshot.step)
-                point = inputs.RestorePoint("memory", snapshot.step, ())
+                point = snapshot
             elif manifest := self._store.choose(order.at_most, self._had_checkpoints):
                 name = checkpoint_name(manifest.step)
                 point = inputs.RestorePoint("disk", manifest.step, (), name, manifest.state_digest)

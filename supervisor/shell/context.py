@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
 
 from ftsup.protocol.config import RunConfig
 from ftsup.protocol.events import Notice
@@ -14,12 +16,13 @@ from ftsup.supervisor.shell.loop import Loop
 
 
 @dataclass
-class Context:
+class HostContext:
+    """What every host of a job has."""
+
     run: RunDir
     config: RunConfig
     host: str
     loop: Loop
-    journal: Journal
     children: Children
     memory: OwnedMemory
     feed: Callable[[Input], None]
@@ -28,6 +31,18 @@ class Context:
     def post(self, happened: Input) -> None:
         """Likewise, from any thread."""
         self.loop.post(lambda: self.feed(happened))
+
+    def log_file(self, name: str) -> Path:
+        """One for each host, since appends from several can overwrite each other."""
+        suffix = "" if self.config.cluster is None else f"-{quote(self.host, safe='')}"
+        return self.run.logs / f"{name}{suffix}.log"
+
+
+@dataclass
+class Context(HostContext):
+    """And the one that keeps the log."""
+
+    journal: Journal
 
     def warn(self, text: str) -> None:
         """From any thread."""

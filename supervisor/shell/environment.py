@@ -1,27 +1,40 @@
-"""The environment in which ranks run: torchrun's, kept to the loopback interface."""
+"""The environment in which ranks run: torchrun's, on one host kept to the loopback interface."""
 
 import os
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 
 from ftsup.protocol.config import RunConfig
 from ftsup.protocol.launch import LAUNCH_VARIABLE
+from ftsup.supervisor.core.instructions import Spawn
 from ftsup.supervisor.host.gpus import Gpu
 
 LOOPBACK = "127.0.0.1"
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
+
+@dataclass
+class Network:
+    """How this host's ranks find the others."""
+
+    listen: str = LOOPBACK
+    """Where a store on this host listens."""
+    master: str = LOOPBACK
+    """Where they reach the store."""
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 def job_environment(config: RunConfig) -> dict[str, str]:
     """What all of a job's processes share. The user's own settings win."""
-    interface = "lo0" if sys.platform == "darwin" else "lo"
     defaults = {
-        # Left alone, these look up the host's name, which may not resolve, and listen on it.
-        "GLOO_SOCKET_IFNAME": interface,
-        "NCCL_SOCKET_IFNAME": interface,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
+    if config.cluster is None:
+        # Left alone, these look up the host's name, which may not resolve, and listen on it.
+        defaults |= dict.fromkeys(INTERFACE_VARIABLES, "lo0" if sys.platform == "darwin" else "lo")
     if config.nproc_per_node > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     if config.builtin:
@@ -36,29 +49,32 @@ def job_environment(config: RunConfig) -> dict[str, str]:
 
 
 def generation_environment(
-    config: RunConfig, run_name: str, world_size: int, port: int, restart_count: int
+    config: RunConfig, run_name: str, order: Spawn, network: Network, port: int
 ) -> dict[str, str]:
-    size = str(world_size)
+    size, share = str(len(order.devices)), order.share
     restarts = config.max_retries if config.max_restarts is None else config.max_restarts
-    return {
+    return network.variables | {
         "WORLD_SIZE": size,
-        "LOCAL_WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": str(len(share.ranks)) if share else size,
         "ROLE_WORLD_SIZE": size,
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        "GROUP_RANK": str(share.host if share else 0),
+        "GROUP_WORLD_SIZE": str(share.hosts if share else 1),
         "ROLE_NAME": config.torchrun.role,
-        "MASTER_ADDR": LOOPBACK,
+        "MASTER_ADDR": network.master,
         "MASTER_PORT": str(port),
-        "TORCHELASTIC_RESTART_COUNT": str(restart_count),
+        "TORCHELASTIC_RESTART_COUNT": str(order.restart_count),
         "TORCHELASTIC_MAX_RESTARTS": str(restarts),
         "TORCHELASTIC_RUN_ID": config.torchrun.rdzv_id or run_name,
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
 
 
-def rank_environment(rank: int, error_file: Path, only_gpu: Gpu | None = None) -> dict[str, str]:
+def rank_environment(
+    rank: int, error_file: Path, only_gpu: Gpu | None = None, local_rank: int | None = None
+) -> dict[str, str]:
     """With `only_gpu` the rank sees no other, as under `--virtual-local-rank`."""
-    environment = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+    environment = dict.fromkeys(("RANK", "ROLE_RANK"), str(rank))
+    environment["LOCAL_RANK"] = str(rank if local_rank is None else local_rank)
     environment["TORCHELASTIC_ERROR_FILE"] = str(error_file)
     if only_gpu is not None:
         environment |= {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": only_gpu.selector}

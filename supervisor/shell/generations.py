@@ -1,4 +1,4 @@
-"""The processes of each generation: its ranks and its rendezvous store."""
+"""Each generation's processes on this host: its ranks and its rendezvous store."""
 
 import os
 import signal
@@ -15,10 +15,10 @@ from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.host.gpus import Gpu
 from ftsup.supervisor.host.memory import out_of_memory_kills
 from ftsup.supervisor.shell import environment as env
-from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.context import HostContext
 from ftsup.supervisor.shell.deathwatch import DeathWatch
 from ftsup.supervisor.shell.forks import ForkServer, Launcher, Request
-from ftsup.supervisor.shell.lineage import signal_group
+from ftsup.supervisor.shell.lineage import send_signal, signal_group
 from ftsup.supervisor.shell.probe import Prober, read_stacks
 from ftsup.supervisor.shell.rank_logs import RankLogs
 from ftsup.supervisor.shell.sockets import Sockets
@@ -39,7 +39,7 @@ _MOST_RANKS_WATCHED = 16
 
 @dataclass
 class Processes:
-    size: int
+    ranks: tuple[int, ...]
     prober: Prober
     pids: dict[int, int] = field(default_factory=dict)
     """Of the ranks that are running."""
@@ -48,14 +48,25 @@ class Processes:
     started: dict[int, int] = field(default_factory=dict)
     ended_at: dict[int, float] = field(default_factory=dict)
     store: int | None = None
+    store_port: int = 0
     killed: bool = False
     swept: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
 
 
 class Generations:
     def __init__(
-        self, context: Context, sockets: Sockets, gpus: list[Gpu], mentions_api: bool
+        self,
+        context: HostContext,
+        sockets: Sockets,
+        gpus: list[Gpu],
+        mentions_api: bool,
+        network: env.Network,
     ) -> None:
+        self._network = network
         self._context, self._sockets, self._gpus = context, sockets, gpus
         config = self._config = context.config
         cwd = None if config.builtin else config.cwd
@@ -63,8 +74,7 @@ class Generations:
         self._cold = Launcher(context.children, job_environment, cwd, context.memory.handle.fd)
         self._all: dict[int, Processes] = {}
         self._deaths = DeathWatch(context.loop)
-        self.logs = RankLogs(config, context.run)
-        context.journal.listeners.append(self.logs.on_event)
+        self.logs = RankLogs(config, context.run, context.host)
         self._kills_seen = out_of_memory_kills()
         modules = _HELPER_MODULES + (_RANK_MODULES + _BUILTIN_MODULES if config.builtin else [])
         role = ForkServerRole(modules, test_cuda=config.builtin and config.device == "cuda")
@@ -80,7 +90,7 @@ class Generations:
 
     def _server(self, role: ForkServerRole) -> ForkServer:
         context = self._context
-        return ForkServer(role, self._cold, context.loop, context.run.logs / "fork-server.log")
+        return ForkServer(role, self._cold, context.loop, context.log_file("fork-server"))
 
     def _use_for_ranks(self, server: ForkServer) -> None:
         self._rank_server = server
@@ -101,9 +111,15 @@ class Generations:
         self._use_for_ranks(server)
         server.ensure_running()
 
-    def pid(self, generation: int, rank: int) -> int | None:
-        processes = self._all.get(generation)
-        return None if processes is None else processes.agents.get(rank, processes.pids.get(rank))
+    @property
+    def numbers(self) -> list[int]:
+        return list(self._all)
+
+    def rename_host(self, name: str) -> None:
+        self._context.host = self.logs.host = name
+
+    def store_port(self, generation: int) -> int:
+        return self._all[generation].store_port
 
     def note_agent(self, generation: int, rank: int, pid: int) -> None:
         processes = self._all[generation]
@@ -116,23 +132,26 @@ class Generations:
 
     def spawn(self, order: do.Spawn) -> None:
         context, number = self._context, order.generation
-        self._all[number] = Processes(len(order.devices), Prober(number))
+        share = order.share or do.Share(tuple(range(len(order.devices))))
+        devices = tuple(range(len(share.ranks))) if order.share else order.devices
+        processes = self._all[number] = Processes(share.ranks, Prober(number))
         self._sockets.open_generation(number)
         with suppress(OSError):
             context.run.generation_logs(number).mkdir(parents=True, exist_ok=True)
         self.logs.note_spawn(number, order.restart_count)
-        port = self._start_store(number)
+        port = processes.store_port = share.store_port or self._start_store(number)
         shared = env.generation_environment(
-            self._config, context.run.name, len(order.devices), port, order.restart_count
+            self._config, context.run.name, order, self._network, port
         )
-        shared |= env.device_environment(self._gpus, order.devices) | context.children.mark(number)
+        shared |= env.device_environment(self._gpus, devices) | context.children.mark(number)
         server = self._rank_server
         starter = server if server is not None and server.problem is None else self._cold
-        for rank, device in enumerate(order.devices):
+        for local, (rank, device) in enumerate(zip(share.ranks, devices, strict=True)):
+            error_file = self.logs.error_file(number, rank)
             only_gpu = self._gpus[device] if self._config.torchrun.virtual_local_rank else None
             request = Request(
-                Launch(self._role(order, rank), os.getpid()),
-                shared | env.rank_environment(rank, self.logs.error_file(number, rank), only_gpu),
+                Launch(self._role(order, rank, local), os.getpid()),
+                shared | env.rank_environment(rank, error_file, only_gpu, local),
                 context.run.rank_log(number, rank),
                 partial(self._rank_started, number, rank),
                 partial(self._rank_exited, number, rank),
@@ -140,9 +159,9 @@ class Generations:
             )
             starter.start(request)
 
-    def _role(self, order: do.Spawn, rank: int) -> RankRole:
+    def _role(self, order: do.Spawn, rank: int, local: int) -> RankRole:
         context, config = self._context, self._config
-        args = env.rank_arguments(config.args, rank)
+        args = env.rank_arguments(config.args, local)
         return RankRole(
             endpoint=self._sockets.rank_endpoint,
             host=context.host,
@@ -151,7 +170,7 @@ class Generations:
             rank=rank,
             world_size=len(order.devices),
             device=config.device,
-            device_index=0 if config.torchrun.virtual_local_rank else rank,
+            device_index=0 if config.torchrun.virtual_local_rank else local,
             memory=context.memory.handle,
             clock_offset=context.loop.clock_offset,
             script=config.script or BUILTIN_TRAINER,
@@ -165,12 +184,15 @@ class Generations:
             snapshots_on=order.snapshots_on,
             snapshot_every=config.snapshot_every,
             ckpt_every_steps=config.ckpt_every_steps,
+            hosts=order.share.hosts if order.share else 1,
         )
 
     def _start_store(self, number: int) -> int:
         """Bound here, so ranks can connect at once, and on a port that nobody else can take."""
         context, processes = self._context, self._all[number]
-        listener = socket.create_server((env.LOOPBACK, 0), backlog=4096)
+        listen = self._network.listen
+        family = socket.AF_INET6 if ":" in listen else socket.AF_INET
+        listener = socket.create_server((listen, 0), family=family, backlog=4096)
         port: int = listener.getsockname()[1]
 
         def started(pid: int) -> None:
@@ -183,8 +205,8 @@ class Generations:
             if not processes.killed:
                 context.feed(inputs.GenerationBroken(number, problem))
 
-        launch, mark = Launch(StoreRole(port), os.getpid()), context.children.mark("store")
-        log = context.run.logs / "fork-server.log"
+        launch = Launch(StoreRole(port, self._network.master), os.getpid())
+        mark, log = context.children.mark("store"), context.log_file("fork-server")
 
         def exited(code: int) -> None:
             broken("the rendezvous store has ended")
@@ -198,7 +220,7 @@ class Generations:
         if processes.killed:
             signal_group(pid, signal.SIGKILL)
         elif len(processes.started) == processes.size:
-            pids = [processes.started[each] for each in range(processes.size)]
+            pids = [processes.started[each] for each in processes.ranks]
             self._context.feed(inputs.Spawned(number, pids))
 
     def _rank_not_started(self, number: int, rank: int, problem: str) -> None:
@@ -229,10 +251,14 @@ class Generations:
         self._context.loop.later(10.0, lambda: setattr(self, "_kills_seen", kills))
 
     def signal(self, order: do.Signal) -> None:
-        for pid in self._all[order.generation].pids.values():
-            signal_group(pid, order.number)
+        processes = self._all[order.generation]
+        if order.rank is None:
+            for pid in processes.pids.values():
+                signal_group(pid, order.number)
+        elif target := processes.agents.get(order.rank, processes.pids.get(order.rank)):
+            send_signal(target, order.number)
 
-    def kill(self, number: int, is_live: bool) -> None:
+    def kill(self, number: int, strays: bool) -> None:
         context, processes = self._context, self._all[number]
         processes.killed = True
         for pid in processes.pids.values():
@@ -246,7 +272,7 @@ class Generations:
         }
 
         def sweep() -> None:
-            context.children.sweep(number, sessions, strays=is_live)
+            context.children.sweep(number, sessions, strays)
             context.loop.post(swept)
 
         def swept() -> None:
@@ -275,7 +301,7 @@ class Generations:
     def read_stacks(self, order: do.ReadStacks) -> None:
         context, number = self._context, order.generation
         processes = self._all[number]
-        files = {rank: context.run.rank_stack(number, rank) for rank in range(processes.size)}
+        files = {rank: context.run.rank_stack(number, rank) for rank in processes.ranks}
         pids = {
             rank: processes.agents[rank] for rank in order.by_signal if rank in processes.agents
         }

@@ -26,6 +26,8 @@ class Journal:
         torn = size > 0 and os.pread(self._fd, 1, size - 1) != b"\n"
         self._backlog = bytearray(b"\n" if torn else b"")
         self._failing = False
+        self.may_write: Callable[[], bool] = lambda: True
+        """False once another supervisor has taken the run over."""
 
     def write(self, event: ev.Event) -> None:
         started = isinstance(event, ev.SupervisorStarted)
@@ -47,7 +49,7 @@ class Journal:
     def flush(self) -> None:
         """A full disk loses nothing: lines wait in memory until they can be written."""
         try:
-            while self._backlog:
+            while self._backlog and self.may_write():
                 del self._backlog[: os.write(self._fd, self._backlog)]
         except OSError as error:
             if not self._failing:

@@ -15,9 +15,9 @@ Callback = Callable[[], object]
 
 
 class Loop:
-    def __init__(self, not_before: float) -> None:
-        """`not_before` is the log's last time, in case the clock has been set back since."""
-        self.clock_offset = max(time.time(), not_before) - time.monotonic()
+    def __init__(self, now: float) -> None:
+        """`now` is on the log's clock."""
+        self.clock_offset = now - time.monotonic()
         self._poller = zmq.Poller()
         self._readers: dict[Any, Callback] = {}
         self._posted: deque[Callback] = deque()

@@ -26,7 +26,8 @@ Copy = tuple[GrowingFile, list[Callable[[bytes], None]]]
 
 
 class RankLogs:
-    def __init__(self, config: RunConfig, run: RunDir) -> None:
+    def __init__(self, config: RunConfig, run: RunDir, host: str) -> None:
+        self.host = host
         self._config, self._options, self._run = config, config.torchrun, run
         self._split = splits_streams(config)
         self._root: Path | None = None
@@ -61,7 +62,8 @@ class RankLogs:
         """Where torch's `@record` describes an exception."""
         if self._root is None:
             return self._run.rank_log(generation, rank).with_suffix(".error.json")
-        return self._attempt_folder(generation) / str(rank) / "error.json"
+        local = self._config.local_rank(rank)
+        return self._attempt_folder(generation) / str(local) / "error.json"
 
     def last_words(self, generation: int, rank: int) -> str:
         """Of a rank that has ended without reporting why."""
@@ -89,19 +91,20 @@ class RankLogs:
                 # A generation is promoted only when the one before it is gone.
                 _copy(copies, None)
                 event = self._promoted.pop(0)
-                ranks = range(len(event.ranks))
+                ranks = [place.rank for place in event.ranks if place.host == self.host]
                 copies = [self._plan(event.generation, r, each) for r in ranks for each in _NAMES]
             _copy(copies, None if closing else _BYTES_PER_TURN)
 
     def _plan(self, generation: int, rank: int, stream: int) -> Copy:
         options, folder = self._options, self._attempt_folder(generation)
+        local = self._config.local_rank(rank)
         sinks: list[Callable[[bytes], None]] = [
             partial(_append, self._run.rank_log(generation, rank))
         ]
-        if self._root is not None and options.is_kept(rank, stream):
-            sinks.append(partial(_append, folder / str(rank) / _NAMES[stream]))
+        if self._root is not None and options.is_kept(local, stream):
+            sinks.append(partial(_append, folder / str(local) / _NAMES[stream]))
         words = options.duplicate_filters(stream)
-        if words and options.is_teed(rank, stream) and options.is_shown(rank, stream):
+        if words and options.is_teed(local, stream) and options.is_shown(local, stream):
             path, prefix = folder / f"filtered_{_NAMES[stream]}", line_prefix(self._config, rank)
             sinks.append(partial(_append_matches, path, prefix, [w.encode() for w in words]))
         for sink in sinks:

@@ -83,6 +83,10 @@ class Requests:
             hang_limit_s=limit.seconds if limit and limit.kills else None,
             dropped_messages=self._sockets.dropped,
             summary=summarize(state, alive=True) if with_summary else None,
+            hosts=[
+                control.HostStatus(host.name, max(machine.awake - host.heard_at, 0.0), host.overdue)
+                for host in (machine.hosts.present.values() if machine.hosts else ())
+            ],
         )
 
     def _rank_status(self, view: RankView) -> control.RankStatus:
@@ -102,7 +106,7 @@ class Requests:
             state = "waiting" if view.is_waiting and held_up else "running"
         return control.RankStatus(
             rank=view.rank,
-            host=self._context.host,
+            host=machine.places.locate(machine.live.generation.devices[view.rank])[0],
             pid=view.pid,
             state=state,
             phase=view.phase,

@@ -60,8 +60,8 @@ class Sockets:
         parent = tempfile.gettempdir()
         short = len(os.fsencode(parent)) <= _LONGEST_TEMP_FOLDER and parent.isascii()
         self.folder = tempfile.mkdtemp(prefix="ftsup-", dir=parent if short else "/tmp")
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.max_sockets = 16
+        self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self.context.max_sockets = 32
         self.rank_endpoint = f"ipc://{self.folder}/ranks"
         self.control_endpoint = f"ipc://{self.folder}/control"
         self._pollers: dict[zmq.Socket[bytes], zmq.Poller] = {}
@@ -73,7 +73,7 @@ class Sockets:
         self._addresses: dict[int, dict[int, bytes]] = {}
 
     def _bind(self, endpoint: str) -> "zmq.Socket[bytes]":
-        socket = self._context.socket(zmq.ROUTER)
+        socket = self.context.socket(zmq.ROUTER)
         socket.linger = 200
         socket.backlog = 4096
         # Somewhat larger messages are read so that they can be counted; ZeroMQ cuts off the rest.
@@ -107,9 +107,6 @@ class Sockets:
         data, addresses = msgspec.msgpack.encode(command), self._addresses.get(generation, {})
         for each in addresses if rank is None else addresses.keys() & {rank}:
             self.ranks.send_multipart([addresses[each], data])
-
-    def can_reach(self, generation: int, rank: int) -> bool:
-        return rank in self._addresses.get(generation, {})
 
     def requests(self) -> Iterator[tuple[bytes, control.AnyRequest]]:
         for address, data in self._receive(self.control):
@@ -146,5 +143,5 @@ class Sockets:
     def close(self) -> None:
         self.ranks.close(linger=0)
         self.control.close()
-        self._context.term()
+        self.context.term()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -29,7 +29,7 @@ from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.version import __version__
 from ftsup.supervisor.store.catalog import Checkpoint, check_files, scan, verify
 
-_UNFINISHED = re.compile(r"\.unfinished-step-(\d+)-gen-\d+")
+_UNFINISHED = re.compile(r"\.unfinished-step-(\d+)-gen-\d+(-[0-9a-f]+)?")
 _SET_ASIDE = re.compile(r"(damaged|retired)-step-\d+-(\d+)")
 _DELETING = ".deleting-"
 
@@ -47,6 +47,8 @@ class Store:
     removed: Callable[[int, str], None]
     """Told the step and the reason."""
     warn: Callable[[str], None]
+    check_holder: Callable[[], None] = lambda: None
+    """Raises FtsupError if another supervisor has taken the run over."""
 
     def commit(self, folder: Path, step: int, skipped_steps: tuple[int, ...]) -> Manifest:
         """Publish what the writer left in `folder`. Until the rename, nothing counts."""
@@ -73,6 +75,7 @@ class Store:
         with suppress(OSError):
             sync(self.run.events)
         target = self.run.checkpoints / checkpoint_name(step)
+        self.check_holder()
         if os.path.lexists(target):
             self._set_aside(Checkpoint(step, target), "retired")
         folder.rename(target)
@@ -82,6 +85,7 @@ class Store:
     def prune(self, newest: int, spared: Collection[int | None] = ()) -> None:
         """After a commit. Failing at this is never fatal."""
         try:
+            self.check_holder()
             older = [each for each in scan(self.run) if each.step <= newest]
             for checkpoint in older[: -self.keep]:
                 if checkpoint.step in spared:
@@ -91,7 +95,7 @@ class Store:
                 checkpoint.path.rename(checkpoint.path.with_name(name))
                 self.removed(checkpoint.step, "pruned")
             self.remove_debris(up_to=newest)
-        except OSError as error:
+        except (OSError, FtsupError) as error:
             self.warn(f"could not remove an old checkpoint: {error}")
 
     def remove_debris(self, up_to: int | None = None) -> None:
@@ -142,6 +146,7 @@ class Store:
                 self._set_aside(checkpoint, "retired")
 
     def _set_aside(self, checkpoint: Checkpoint, reason: str) -> None:
+        self.check_holder()
         name = f"{reason}-{checkpoint.path.name}-{time.time_ns() // 1_000_000}"
         checkpoint.path.rename(checkpoint.path.with_name(name))
         sync(self.run.checkpoints)

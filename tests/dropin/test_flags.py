@@ -94,10 +94,10 @@ def test_a_virtual_local_rank_sees_one_gpu():
 @pytest.mark.parametrize(
     "words, complaint",
     [
-        ("--nnodes 2", "one host only"),
-        ("--nnodes 1:4", "one host only"),
+        ("--nnodes 4:2", "MIN <= MAX"),
+        ("--nnodes 2 --standalone", "means one host"),
         ("--nnodes many", "whole number"),
-        ("--node_rank 1", "one host only"),
+        ("--node_rank 1", "needs --nnodes"),
         ("--m", "could be --max-restarts or --module or"),
         ("--tee 4", "--tee takes 0"),
         ("--redirects 0:1,", "--redirects takes 0"),

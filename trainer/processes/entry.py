@@ -39,7 +39,7 @@ def main() -> None:
             from ftsup.trainer.processes.store import serve_store
 
             assert launch.fd is not None
-            serve_store(launch.role.port, launch.fd)
+            serve_store(launch.role.address, launch.role.port, launch.fd)
         case WriterRole():
             from ftsup.trainer.processes.writer import write_checkpoint
 

@@ -5,10 +5,10 @@ import signal
 from torch._C._distributed_c10d import TCPStore
 
 
-def serve_store(port: int, listening_fd: int) -> None:
+def serve_store(address: str, port: int, listening_fd: int) -> None:
     # Left to bind for itself, the store would listen on every interface.
     _store = TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listening_fd
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listening_fd
     )
     while True:
         signal.pause()

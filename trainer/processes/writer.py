@@ -11,12 +11,12 @@ from pathlib import Path
 import msgspec
 import torch
 
-from ftsup.protocol.launch import MemoryHandle, WriterRole
+from ftsup.protocol.launch import Copy, MemoryHandle, WriterRole
 from ftsup.protocol.manifest import WRITER_REPORT_NAME, WriterReport
-from ftsup.protocol.snapshot import SnapshotMemory
+from ftsup.protocol.snapshot import SnapshotMemory, header_of
 from ftsup.trainer.state import dcp_writer
 from ftsup.trainer.state.layout import Chunk
-from ftsup.trainer.state.saved import SlotContent, map_snapshot, snapshot_state
+from ftsup.trainer.state.saved import SlotContent, map_slot, map_snapshot, read_slot, snapshot_state
 
 # One thread hashes and writes about 2 GB/s, which is less than a fast disk takes.
 _THREADS = 4
@@ -33,6 +33,9 @@ def write_checkpoint(role: WriterRole) -> int:
     try:
         if role.memory is None:
             report = _join_parts(folder, role)
+        elif role.copies is not None:
+            _write_parts(folder, role.copies, SnapshotMemory.attach(role.memory))
+            return 0
         else:
             report = _write_snapshot(folder, role, role.memory)
         (folder / WRITER_REPORT_NAME).write_bytes(msgspec.json.encode(report))
@@ -70,6 +73,25 @@ def _write_snapshot(folder: Path, role: WriterRole, handle: MemoryHandle) -> Wri
     if memory.find(role.step) != snapshot:
         raise OSError(f"the snapshot of step {role.step} changed while it was being written")
     return dcp_writer.finish(folder, parts, digest)
+
+
+def _write_parts(folder: Path, copies: list[Copy], memory: SnapshotMemory) -> None:
+    def write(copy: Copy) -> None:
+        header = header_of(copy)
+        try:
+            content = read_slot(
+                map_slot(memory, memory.offset(copy.row, copy.slot), header), header
+            )
+            tensors = ((chunk, content.tensor(chunk)) for chunk in content.layout.chunks)
+            part = dcp_writer.write_part(folder, header.rank, content.state, tensors)
+        finally:
+            if memory.header(copy.row, copy.slot) != header:
+                raise OSError(f"the snapshot of step {header.step} changed while being written")
+        dcp_writer.leave_part(folder, header.rank, part, for_another_host=True)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(write, copies))
 
 
 def _join_parts(folder: Path, role: WriterRole) -> WriterReport:

@@ -1,16 +1,23 @@
-"""How ranks agree on the steps at which they snapshot, save and stop, without a collective.
+"""How ranks agree on the steps at which they snapshot, save and stop, without waiting.
 
 After each step a rank casts a vote into shared memory. After the next step it reads the votes of
 that round from all ranks. Everyone then acts on the same facts, and in synchronous training
 nobody has to wait, since the votes were cast a whole step ago.
+
+Hosts share no memory, so there a vote starts a reduction that has the whole step to finish in.
 """
 
+import queue
 import time
 from dataclasses import dataclass
 from enum import IntFlag, auto
 
+import torch
+import torch.distributed as dist
+
 from ftsup.protocol.snapshot import SnapshotMemory, Vote
 from ftsup.trainer.runtime.agent import Agent
+from ftsup.trainer.runtime.peers import Group
 
 _LONGEST_PAUSE_S = 0.005
 
@@ -23,6 +30,7 @@ class Flag(IntFlag):
     FINISH = auto()
     CHECK = auto()
     DESYNC = auto()
+    REPLICATE = auto()
     # What became of its state in this round.
     SNAPSHOT = auto()
     NON_FINITE = auto()
@@ -70,3 +78,35 @@ class Ballot:
                 return vote
             self._agent.waiting_for_step = rank != self._role.rank
             time.sleep(min((time.monotonic() - began) / 16, _LONGEST_PAUSE_S))
+
+
+class BallotAcrossHosts:
+    def __init__(self, group: Group, agent: Agent) -> None:
+        self._group, self._agent = group, agent
+        self._round = self._counted = 0
+        self._cast: queue.SimpleQueue[tuple[Flag, torch.Tensor, dist.Work]] = queue.SimpleQueue()
+        self._tally = Tally(Flag.NONE, Flag.NONE, Flag.NONE, 1)
+
+    def open_round(self) -> int:
+        self._round += 1
+        return self._round
+
+    def cast(self, round_number: int, flags: Flag, interval: int) -> None:
+        """One maximum answers all: whether some rank has a flag, and whether some rank lacks it."""
+        has = [flag in flags for flag in Flag]
+        numbers = torch.tensor([interval, *has, *(not each for each in has)], device="cpu")
+        self._cast.put((flags, numbers, self._group.start_maximum(numbers)))
+
+    def tally(self) -> Tally:
+        while self._counted < self._round:
+            own, numbers, work = self._cast.get()
+            self._agent.waiting_for_step = not work.is_completed()
+            work.wait()
+            self._agent.waiting_for_step = False
+            interval, *bits = numbers.tolist()
+            some = sum(flag for flag, had in zip(Flag, bits, strict=False) if had)
+            lacks = bits[len(Flag) :]
+            every = sum(flag for flag, lacked in zip(Flag, lacks, strict=True) if not lacked)
+            self._tally = Tally(Flag(some), Flag(every), own, interval)
+            self._counted += 1
+        return self._tally

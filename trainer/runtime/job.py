@@ -220,14 +220,13 @@ class Job:
             self._loop.usual_step_s = warmup_s / 4
             self._order = self._park(agent, self._loop, tracked)
             if self._order.source != "start":
-                saved = self._loop.keeper.open(self._order)
+                saved = None
+                with self._loop.keeper.open(self._order) as opened:
+                    self._load(opened)
             elif self.resuming:
                 raise RuntimeError("the saved state that this rank was started for is gone")
         if saved is not None:
-            values = state.restore(saved)
-            self._stopped |= values.finishing
-            same_ranks = len(saved.ranks) == self.world_size
-            self._reports = values.reports if same_ranks else []
+            self._load(saved)
         if self._loop is None or self._order is None:
             return 0
         self._loop.finishing = self._stopped
@@ -237,6 +236,11 @@ class Job:
             is_new = self._order.source == "start"
             self._loop.keeper.prepare(self._description.snapshot_bytes, wait=is_new)
         return self._order.step
+
+    def _load(self, saved: SavedState) -> None:
+        values = self._state.restore(saved)
+        self._stopped |= values.finishing
+        self._reports = values.reports if len(saved.ranks) == self.world_size else []
 
     def _park(self, agent: agents.Agent, loop: SupervisedLoop, tracked: bool) -> msg.Restore:
         """Tell the supervisor that this rank is ready, and wait to be told what to load."""

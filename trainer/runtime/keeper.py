@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import msgspec
 import torch
@@ -13,6 +13,9 @@ from ftsup.protocol.manifest import unfinished_name
 from ftsup.protocol.snapshot import Header, SnapshotMemory
 from ftsup.protocol.text import clip
 from ftsup.trainer.runtime.agent import Agent
+from ftsup.trainer.runtime.fetch import fetched
+from ftsup.trainer.runtime.peers import Peers
+from ftsup.trainer.runtime.replicator import Replicator
 from ftsup.trainer.state import dcp_writer
 from ftsup.trainer.state.copier import CudaCopier, HostCopier
 from ftsup.trainer.state.dcp_reader import read_checkpoint
@@ -34,9 +37,13 @@ Finish = Callable[[list[msg.StepDone]], msg.Outcome]
 
 
 class Keeper:
-    def __init__(self, state: TrackedState, memory: SnapshotMemory, agent: Agent) -> None:
+    def __init__(
+        self, state: TrackedState, memory: SnapshotMemory, agent: Agent, peers: Peers | None
+    ) -> None:
         self._state, self._memory, self._agent, self._role = state, memory, agent, agent.role
-        self._slots = Slots(memory, state.rank, state.device)
+        self._slots = Slots(memory, self._role.local_rank, state.device)
+        self._peers = peers
+        self.replicator = None if peers is None else Replicator(peers, memory, agent)
         self.copier = CudaCopier(state.device) if state.device.type == "cuda" else HostCopier()
         self.good_step: int | None = None
         """The newest snapshot that every rank is known to have finished."""
@@ -47,17 +54,28 @@ class Keeper:
 
     def prepare(self, tensor_bytes: int, wait: bool = False) -> None:
         self._slots.prepare(tensor_bytes, self.good_step)
+        if self.replicator is not None:
+            self.replicator.prepare(tensor_bytes)
         if wait:
             self._slots.wait(self._state.capture().plan)
 
-    def open(self, order: msg.Restore) -> SavedState:
+    @contextmanager
+    def open(self, order: msg.Restore) -> Iterator[SavedState]:
         if order.checkpoint is not None:
-            return read_checkpoint(self._agent.run.checkpoints / order.checkpoint)
-        snapshot = self._memory.find(order.step)
-        if snapshot is None:
+            yield read_checkpoint(self._agent.run.checkpoints / order.checkpoint)
+            return
+        self.good_step, memory, mapped = order.step, self._memory, self._slots.mapped()
+        if self.replicator is not None:
+            self.replicator.safe_step = order.step
+        if order.copies:
+            with fetched(
+                order.copies, self._role, self._peers, memory, mapped, self._state
+            ) as saved:
+                yield saved
+        elif snapshot := memory.find(order.step):
+            yield snapshot_state(map_snapshot(memory, snapshot, mapped))
+        else:
             raise RuntimeError(f"the snapshot of step {order.step} is no longer in memory")
-        self.good_step = order.step
-        return snapshot_state(map_snapshot(self._memory, snapshot, self._slots.mapped()))
 
     def note_cost(self, seconds: float) -> None:
         """Of the latest snapshot. Setting a slot up happens once, and must not thin them out."""
@@ -78,7 +96,8 @@ class Keeper:
 
     def snapshot(self, step: int, finishing: bool) -> Finish:
         capture = self._state.capture()
-        plan, index = capture.plan, self._slots.choose(self.good_step)
+        replicated = self.replicator.steps_to_keep if self.replicator else ()
+        plan, index = capture.plan, self._slots.choose(self.good_step, replicated)
         objects = {name: msgspec.Raw(_encode(data)) for name, data in capture.objects.items()}
         values_bytes = sum(len(name) + len(data) for name, data in objects.items())
         on_cpu = self._state.device.type == "cpu"
@@ -101,8 +120,9 @@ class Keeper:
                 values = _encode(Values(objects, finishing))
             slot.mapping[start : start + len(values)] = values
             sizes = (plan.total_bytes, slot.layout_bytes, len(values))
-            header = Header(self._role.generation, step, self._role.world_size, *sizes)
-            self._memory.set_header(self._role.rank, index, header)
+            role = self._role
+            header = Header(role.generation, step, role.world_size, *sizes, role.rank)
+            self._memory.set_header(role.local_rank, index, header)
             return "snapshot"
 
         return finish
@@ -131,7 +151,7 @@ class Keeper:
                 folder.mkdir(parents=True, exist_ok=True)
                 tensors = zip(layout.chunks, capture.sources(), strict=True)
                 part = dcp_writer.write_part(folder, rank, state, tensors)
-                dcp_writer.part_path(folder, rank).write_bytes(_encode(part))
+                dcp_writer.leave_part(folder, rank, part, self._role.memory.with_replicas)
             except OSError as error:
                 problem = clip(str(error), 300)
         self._agent.link.send(msg.PartWritten(step, time.monotonic() - began, problem))

@@ -13,10 +13,12 @@ from ftsup.protocol import messages as msg
 from ftsup.protocol.errors import EXIT_STOPPED
 from ftsup.protocol.snapshot import SnapshotMemory
 from ftsup.trainer.runtime.agent import Agent
-from ftsup.trainer.runtime.ballot import Ballot, Flag, Tally
+from ftsup.trainer.runtime.ballot import Ballot, BallotAcrossHosts, Flag, Tally
 from ftsup.trainer.runtime.completion import CudaCompletions, InlineCompletions, Scalar
 from ftsup.trainer.runtime.keeper import Finish, Keeper, Stopwatch
 from ftsup.trainer.runtime.optimizers import OptimizerWatch
+from ftsup.trainer.runtime.peers import Peers
+from ftsup.trainer.runtime.replicator import Replicator
 from ftsup.trainer.runtime.scheduling import queued_s
 from ftsup.trainer.state.tracked import TrackedState
 
@@ -32,8 +34,12 @@ class SupervisedLoop:
     def __init__(self, agent: Agent, state: TrackedState) -> None:
         self._agent = agent
         memory = SnapshotMemory.attach(agent.role.memory)
-        self._ballot = Ballot(memory, agent)
-        self.keeper = Keeper(state, memory, agent)
+        peers = Peers(agent.role) if agent.role.hosts > 1 else None
+        self._ballot = BallotAcrossHosts(peers.votes, agent) if peers else Ballot(memory, agent)
+        self.keeper = Keeper(state, memory, agent, peers)
+        self._replicator = self.keeper.replicator
+        self._replicating = False
+        """The ranks have agreed to send the snapshot of this step to the next host."""
         self._optimizers = OptimizerWatch(state, self.keeper.copier.before_optimizer_step)
         on_cuda = state.device.type == "cuda"
         self._completions = CudaCompletions(state.device, agent) if on_cuda else InlineCompletions()
@@ -96,6 +102,9 @@ class SupervisedLoop:
         self._done += 1
         self.finishing |= Flag.FINISH in tally.some
         self._requests |= tally.some & (Flag.SAVE | Flag.STOP | Flag.CHECK)
+        self._replicating = Flag.REPLICATE in tally.every
+        if self._replicating and self._replicator is not None:
+            self._replicator.announce(self._done)
         stopping = False
         if self._optimizers.is_accumulating() and not is_last:
             self._report_step(lambda _: "none", 0.0)
@@ -143,6 +152,7 @@ class SupervisedLoop:
         step, metrics = self._done - 1, self.metrics or {}
         round_number, wishes = self._ballot.open_round(), self._wishes()
         interval = self.keeper.interval(self.usual_step_s)
+        replicator = self._replicator if self._replicating else None
         self.metrics = None
 
         def report() -> None:
@@ -154,6 +164,8 @@ class SupervisedLoop:
             if not math.isfinite(done.metrics.get("loss", 0.0)):
                 flags |= Flag.CHECK
             self._ballot.cast(round_number, flags, interval)
+            if replicator is not None:
+                replicator.begin()
 
         self._completions.after_step(report)
 
@@ -168,7 +180,14 @@ class SupervisedLoop:
             flags |= Flag.FINISH
         if agent.injector.desync_due(self._done + 1):
             flags |= Flag.DESYNC
+        if self._replicator is not None and self._can_replicate_next(self._replicator):
+            flags |= Flag.REPLICATE
         return flags
+
+    def _can_replicate_next(self, replicator: Replicator) -> bool:
+        every, step = self._agent.role.ckpt_every_steps, self._done + 1
+        due = step - self._kept_step >= self._interval or (every and step % every == 0)
+        return bool(due) and self._protection == "memory" and replicator.has_time(self.usual_step_s)
 
     def _count_votes(self) -> Tally:
         tally = self._ballot.tally()
@@ -188,6 +207,8 @@ class SupervisedLoop:
 
     def _keep_final_state(self) -> None:
         self._count_votes()
+        if self._replicator is not None:
+            self._replicator.wait()
         if self._kept_step == self._done or self._protection == "restart":
             return
         # No step is left to report the outcome, so the last checkpoint is written here.

@@ -13,6 +13,8 @@ from ftsup.protocol.messages import Operation
 OWN_GROUP_TIMEOUT_S = 7 * 86400.0
 _DEFAULT_TIMEOUTS_S = {"cpu": 1800.0, "cuda": 600.0}
 _OPERATIONS_SENT = 1000
+# ftsup's own gloo groups between hosts. They have no name, and show nothing of the job's progress.
+_own_groups: set[str] = set()
 
 
 class _Status(msgspec.Struct):
@@ -25,6 +27,7 @@ class _Entry(msgspec.Struct):
     collective_seq_id: int
     profiling_name: str
     time_created_ns: int
+    pg_id: int = -1
     retired: bool = False
     state: str = ""
     is_p2p: bool = False
@@ -51,11 +54,23 @@ def _groups() -> list[Any]:
     return [] if world is None else list(world.pg_map)
 
 
+def pass_over_own_groups() -> None:
+    """Call once each of them has run a collective."""
+    for dump in full_dumps()[:1]:
+        _own_groups.update(str(each.pg_id) for each in _decode(dump).entries if _is_own(each))
+
+
+def _is_own(entry: _Entry) -> bool:
+    return not any(entry.process_group)
+
+
 def counters() -> tuple[int, bool]:
     """Collectives completed, and whether one is outstanding. It takes some microseconds."""
-    groups = [
-        group for dump in _dumpers() for group in _decode(dump(False, False)).pg_status.values()
-    ]
+    by_backend = [_decode(dump(False, False)).pg_status for dump in _dumpers()]
+    for of_gloo in by_backend[:1]:
+        for own in of_gloo.keys() & _own_groups:
+            del of_gloo[own]
+    groups = [group for statuses in by_backend for group in statuses.values()]
     completed = sum(max(group.last_completed_collective, 0) for group in groups)
     waiting = any(g.last_enqueued_collective > g.last_completed_collective for g in groups)
     return completed, waiting
@@ -67,7 +82,7 @@ def full_dumps() -> list[bytes]:
 
 def operations(dumps: list[bytes], step_starts: list[tuple[float, int]]) -> list[Operation]:
     """The latest collectives. `step_starts` holds the wall time at which recent steps began."""
-    entries = [entry for dump in dumps for entry in _decode(dump).entries]
+    entries = [entry for dump in dumps for entry in _decode(dump).entries if not _is_own(entry)]
     entries.sort(key=lambda entry: entry.time_created_ns)
     times = [time for time, _ in step_starts]
     found = []

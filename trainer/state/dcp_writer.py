@@ -5,6 +5,7 @@ of them in `.metadata`. The writer process does both from a snapshot; in a synch
 rank does the first itself.
 """
 
+import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -61,6 +62,14 @@ def write_part(
         # ftsup never reads these. They let plain DCP load an optimizer's or a scheduler's values.
         plain = [(path, *file.save(value)) for path, value in _plain_values(state) if rank == 0]
     return Part(file.record(), state, chunks, plain)
+
+
+def leave_part(folder: Path, rank: int, part: Part, for_another_host: bool) -> None:
+    """For the writer that joins the parts. A sync on its host would not reach this one's cache."""
+    part_path(folder, rank).write_bytes(msgspec.msgpack.encode(part))
+    if for_another_host:
+        with (folder / data_name(rank)).open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def _plain_values(state: RankState) -> Iterator[tuple[StatePath, Any]]:

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 from ftsup.protocol.errors import DoNotRetry
-from ftsup.protocol.snapshot import Snapshot, SnapshotMemory, slot_offset
+from ftsup.protocol.snapshot import Header, Snapshot, SnapshotMemory
 from ftsup.trainer.state.codec import dtype_name, dtype_named
 from ftsup.trainer.state.frames import bytes_of
 from ftsup.trainer.state.layout import STATE_FORMAT, Chunk, Layout, RankState, Values, view_of
@@ -79,10 +79,11 @@ class SavedState:
     ranks: list[RankState] = field(default_factory=list)
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
 
-    def add_chunk(self, chunk: Chunk, load: Callable[[], torch.Tensor]) -> None:
+    def add_chunk(self, chunk: Chunk, load: Callable[[], torch.Tensor] | None) -> None:
         if chunk.key not in self.tensors:
             self.tensors[chunk.key] = StoredTensor(chunk.shape, dtype_named(chunk.dtype))
-        self.tensors[chunk.key].chunks.append(StoredChunk(chunk.offsets, chunk.sizes, load))
+        if load is not None:
+            self.tensors[chunk.key].chunks.append(StoredChunk(chunk.offsets, chunk.sizes, load))
 
     def digest(self) -> str:
         """A hash of the models and optimizers, whichever way they are cut into chunks."""
@@ -122,22 +123,32 @@ def map_snapshot(
     memory: SnapshotMemory, snapshot: Snapshot, mapped: dict[int, mmap.mmap] | None = None
 ) -> list[SlotContent]:
     """`mapped` has mappings by offset that are better than new ones: present, or even pinned."""
-    contents = []
-    for rank, (slot, header) in enumerate(snapshot.slots):
-        offset = slot_offset(rank, slot)
-        mapping = (mapped or {}).get(offset)
-        if mapping is None or len(mapping) < header.total_bytes:
-            mapping = mmap.mmap(memory.fd, header.total_bytes, offset=offset)
-        values_at = header.tensor_bytes + header.layout_bytes
-        layout = msgspec.msgpack.decode(mapping[header.tensor_bytes : values_at], type=Layout)
-        values = msgspec.msgpack.decode(mapping[values_at : header.total_bytes], type=Values)
-        contents.append(SlotContent(layout, values, mapping))
-    return contents
+    return [
+        read_slot(map_slot(memory, memory.offset(rank, slot), header, mapped), header)
+        for rank, (slot, header) in enumerate(snapshot.slots)
+    ]
 
 
-def snapshot_state(contents: list[SlotContent]) -> SavedState:
+def map_slot(
+    memory: SnapshotMemory, offset: int, header: Header, mapped: dict[int, mmap.mmap] | None = None
+) -> mmap.mmap:
+    mapping = (mapped or {}).get(offset)
+    if mapping is None or len(mapping) < header.total_bytes:
+        return mmap.mmap(memory.fd, header.total_bytes, offset=offset)
+    return mapping
+
+
+def read_slot(mapping: mmap.mmap, header: Header) -> SlotContent:
+    values_at = header.tensor_bytes + header.layout_bytes
+    layout = msgspec.msgpack.decode(mapping[header.tensor_bytes : values_at], type=Layout)
+    values = msgspec.msgpack.decode(mapping[values_at : header.total_bytes], type=Values)
+    return SlotContent(layout, values, mapping)
+
+
+def snapshot_state(contents: list[SlotContent], absent: Collection[int] = ()) -> SavedState:
+    """The tensors of the ranks in `absent` are on another host, so reading them is an error."""
     saved = SavedState([content.state for content in contents])
-    for content in contents:
+    for rank, content in enumerate(contents):
         for chunk in content.layout.chunks:
-            saved.add_chunk(chunk, partial(content.tensor, chunk))
+            saved.add_chunk(chunk, None if rank in absent else partial(content.tensor, chunk))
     return saved

@@ -1,13 +1,14 @@
-"""One rank's three slots of snapshot memory, mapped and ready before they are needed."""
+"""One rank's slots of snapshot memory, mapped and ready before they are needed."""
 
 import mmap
 import os
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 import torch
 
-from ftsup.protocol.snapshot import SLOTS, SnapshotMemory, slot_offset
+from ftsup.protocol.snapshot import SnapshotMemory
 from ftsup.trainer.state.codec import dtype_named
 from ftsup.trainer.state.layout import Plan, view_of
 from ftsup.trainer.state.sweep import Sweep
@@ -15,7 +16,7 @@ from ftsup.trainer.state.sweep import Sweep
 _SLACK_BYTES = 256 << 10
 
 
-def _with_slack(tensor_bytes: int) -> int:
+def with_slack(tensor_bytes: int) -> int:
     """Room for the layout and the values, which grow with the model, so that a slot seldom must."""
     return tensor_bytes + tensor_bytes // 1024 + _SLACK_BYTES
 
@@ -81,7 +82,9 @@ class Slot:
 
 class Slots:
     def __init__(self, memory: SnapshotMemory, rank: int, device: torch.device) -> None:
+        """`rank` is the local one."""
         self._memory, self._rank, self._device = memory, rank, device
+        self._indices = range(memory.own_slots)
         self._mapper = ThreadPoolExecutor(1, "ftsup-slots")
         self._slots: dict[int, Future[Slot]] = {}
         self._sizes: dict[int, int] = {}
@@ -90,14 +93,14 @@ class Slots:
     def prepare(self, tensor_bytes: int, good_step: int | None) -> None:
         """Start mapping, in the order of use: the first touch costs many times a copy."""
         for index in self._by_preference(good_step):
-            self._reserve(index, _with_slack(tensor_bytes))
+            self._reserve(index, with_slack(tensor_bytes))
 
     def prepare_as_before(self) -> None:
         """Start mapping what earlier ranks filled. The newest comes first: it will be restored."""
-        headers = [(self._memory.header(self._rank, index), index) for index in range(SLOTS)]
+        headers = [(self._memory.header(self._rank, index), index) for index in self._indices]
         filled = [(header.step, header.tensor_bytes, index) for header, index in headers if header]
         for _, tensor_bytes, index in sorted(filled, reverse=True):
-            self._reserve(index, _with_slack(tensor_bytes))
+            self._reserve(index, with_slack(tensor_bytes))
 
     def wait(self, plan: Plan | None = None) -> None:
         """Until all are mapped, and ready for `plan` if it fits."""
@@ -108,23 +111,30 @@ class Slots:
     def mapped(self) -> dict[int, mmap.mmap]:
         """Those that are ready by now, by their place in snapshot memory."""
         return {
-            slot_offset(self._rank, index): future.result().mapping
+            self._memory.offset(self._rank, index): future.result().mapping
             for index, future in self._slots.items()
             if future.done() and future.exception() is None
         }
 
-    def choose(self, good_step: int | None) -> int:
-        return self._by_preference(good_step)[0]
+    def choose(self, good_step: int | None, replicated: Collection[int | None] = ()) -> int:
+        return self._by_preference(good_step, replicated)[0]
 
-    def _by_preference(self, good_step: int | None) -> list[int]:
-        """Empty slots, then the oldest, and last those that must not be overwritten."""
-        kept = (good_step, self._memory.lease())
+    def _by_preference(
+        self, good_step: int | None, replicated: Collection[int | None] = ()
+    ) -> list[int]:
+        """Empty slots, then the oldest, and last those that must not be overwritten.
 
-        def key(index: int) -> tuple[bool, int]:
+        Only with two replicated steps can all be wanted. Those are good too, so the newest goes.
+        """
+        pinned = (self._memory.lease(), *replicated)
+
+        def key(index: int) -> tuple[bool, bool, int]:
             header = self._memory.header(self._rank, index)
-            return (False, -1) if header is None else (header.step in kept, header.step)
+            if header is None:
+                return False, False, -1
+            return header.step in pinned, header.step == good_step, header.step
 
-        return sorted(range(SLOTS), key=key)
+        return sorted(self._indices, key=key)
 
     def is_ready(self, index: int, plan: Plan) -> bool:
         return self._sizes.get(index, 0) >= plan.total_bytes and self._slots[index].done()
@@ -155,4 +165,4 @@ class Slots:
     def _map(self, index: int, size: int, old: Future[Slot] | None) -> Slot:
         if old is not None and old.exception() is None:
             old.result().unpin()
-        return Slot(self._memory.fd, slot_offset(self._rank, index), size, self._device)
+        return Slot(self._memory.fd, self._memory.offset(self._rank, index), size, self._device)

@@ -68,6 +68,7 @@ class Doctor:
         stored = {}
         if run_dir is not None and os.path.isfile(RunDir(run_dir).config):
             stored = configs.config_settings(configs.load_config(RunDir(run_dir).config))
+            stored.pop("cluster", None)
         self._settings = configs.merge(stored, self._given)
         self._stored_model = stored.get("train", {}).get("model")
         gpus = self._settings.get("gpus", 1)

@@ -1,0 +1,1 @@
+"""Starting one host's part of a job on several."""

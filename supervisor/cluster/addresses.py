@@ -1,0 +1,76 @@
+"""This host's name and addresses, and the interface on which its ranks meet the others."""
+
+import ipaddress
+import os
+import socket
+
+import psutil
+
+from ftsup.protocol.errors import UsageError
+from ftsup.protocol.text import clip
+from ftsup.supervisor.shell.environment import INTERFACE_VARIABLES, LOOPBACK, Network
+from ftsup.supervisor.startup import Meeting
+
+
+def host_name() -> str:
+    return clip(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), 100)
+
+
+def is_loopback(address: str) -> bool:
+    """As it is written: a host's own name often resolves to loopback without meaning it."""
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address.lower() == "localhost"
+
+
+def resolve(name: str) -> str:
+    try:
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise UsageError(
+            f"the host name {name!r} does not resolve here; check its spelling, or give an address "
+            "(that of the coordinating host with its --local-addr)"
+        ) from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def own_address_towards(address: str) -> str | None:
+    """By the routing table. Nothing is sent."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 9))
+            return str(probe.getsockname()[0])
+    except OSError:
+        return None
+
+
+def interface_of(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        for own in (entry.address.partition("%")[0] for entry in entries):
+            if own == address or (is_loopback(own) and is_loopback(address)):
+                return str(name)
+    return None
+
+
+def use_address(network: Network, own: str | None, chosen: bool) -> None:
+    """Point gloo at that address's interface. NCCL chooses well, unless the user has chosen."""
+    interface = interface_of(own) if own else None
+    wanted = INTERFACE_VARIABLES if chosen else INTERFACE_VARIABLES[:1]
+    network.variables = {name: interface for name in wanted if interface and name not in os.environ}
+
+
+def is_chosen(meeting: Meeting) -> bool:
+    """Whether the user has confined this host's traffic to one address."""
+    return meeting.local_addr is not None or is_loopback(meeting.address)
+
+
+def listening(meeting: Meeting) -> tuple[str, str]:
+    """Where the coordinator listens, and where its own ranks reach it."""
+    address = resolve(meeting.address)
+    if is_chosen(meeting):
+        return address, address
+    everywhere, loopback = ("::", "::1") if ":" in address else ("0.0.0.0", LOOPBACK)
+    # A name may stand for a service in front of this host.
+    return everywhere, address if interface_of(address) else loopback

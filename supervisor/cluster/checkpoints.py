@@ -1,0 +1,109 @@
+"""Checkpoints and restore points where a snapshot is scattered over hosts.
+
+Each host writes the shares that it holds. The coordinator joins them, and alone commits.
+"""
+
+import itertools
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from functools import partial
+
+from ftsup.protocol.launch import Copy, WriterRole
+from ftsup.protocol.manifest import unfinished_name
+from ftsup.supervisor.cluster import wire
+from ftsup.supervisor.cluster.fleet import Answers, Fleet
+from ftsup.supervisor.cluster.snapshots import Scattered, whole_snapshots
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.shell.checkpoints import Checkpoints, Write
+
+# The ranks can overwrite a snapshot while the lease is on its way. Then a newer one is tried.
+_TRIES_TO_LEASE = 8
+
+
+class ClusterCheckpoints(Checkpoints):
+    fleet: Fleet
+    _leased: int | None = None
+    _tickets = itertools.count()
+
+    def _set_lease(self, step: int | None) -> None:
+        self._leased = step
+        self.fleet.tell(self.fleet.names, wire.Lease(step))
+
+    def _survey(
+        self, hosts: Collection[int], then: Callable[[dict[int, list[Copy]]], None]
+    ) -> None:
+        ticket = next(self._tickets)
+        self.fleet.expect(
+            ticket, hosts, lambda answers: then({host: answers[host].copies for host in answers})
+        )
+        self.fleet.tell(hosts, wire.Survey(ticket))
+
+    def write_snapshot(self, order: do.WriteSnapshot) -> None:
+        folder = self._context.run.checkpoints / unfinished_name(0, 0, secrets.token_hex(4))
+        write = self._write = Write(order.step or 0, folder, order.skipped_steps, of_parts=False)
+        if order.step != self._leased:
+            self._set_lease(None)
+        self._survey(self.fleet.may_hold_snapshots, partial(self._choose, write, _TRIES_TO_LEASE))
+
+    def _choose(self, write: Write, tries: int, holdings: dict[int, list[Copy]]) -> None:
+        if self._write is not write:
+            return
+        whole = whole_snapshots(holdings)
+        leased = [each for each in whole if each.step == self._leased]
+        if not whole or self._is_on_disk((leased or whole)[-1].step) or not (leased or tries):
+            self._finish(write, inputs.NothingToWrite())
+        elif leased:
+            self._write_parts(write, leased[-1])
+        else:
+            self._set_lease(whole[-1].step)
+            self._survey(self.fleet.may_hold_snapshots, partial(self._choose, write, tries - 1))
+
+    def _write_parts(self, write: Write, snapshot: Scattered) -> None:
+        name = unfinished_name(snapshot.step, snapshot.generation, secrets.token_hex(4))
+        write.step, write.folder = snapshot.step, write.folder.with_name(name)
+        by_host: dict[int, list[Copy]] = defaultdict(list)
+        for first, *_ in snapshot.by_rank:
+            by_host[first.host].append(first)
+        names, ticket = dict(self.fleet.names), next(self._tickets)
+
+        def written(answers: Answers) -> None:
+            problems = [
+                f"on {names.get(host, 'a host')}: {problem}"
+                for host in by_host
+                if (problem := answers[host].problem if host in answers else "the host was lost")
+                is not None
+            ]
+            if problems or self._write is not write:
+                self._on_disk(lambda: self._fail(write, "".join(problems[:1])))
+            else:
+                role = WriterRole(str(write.folder), write.step, len(snapshot.by_rank), None)
+                self._run_writer(write, role)
+
+        self.fleet.expect(ticket, by_host, written)
+        for host, copies in by_host.items():
+            self.fleet.tell([host], wire.WriteParts(ticket, name, write.step, copies))
+
+    def abort(self) -> None:
+        self.fleet.tell(self.fleet.names, wire.AbortParts())
+        super().abort()
+
+    def find_restore_point(self, order: do.FindRestorePoint) -> None:
+        lineup = self.fleet.lineup_of(order.devices)
+
+        def choose(holdings: dict[int, list[Copy]]) -> None:
+            by_place = {lineup.index(host): copies for host, copies in holdings.items()}
+            whole = [each for each in whole_snapshots(by_place) if self._may_load(order, each.step)]
+            kept, point = wire.KeepOnly(and_leased=self._write is not None), None
+            if whole:
+                newest = whole[-1]
+                kept = wire.KeepOnly(newest.generation, newest.step, kept.and_leased)
+                copies = tuple(itertools.chain(*newest.by_rank))
+                point = inputs.RestorePoint(
+                    "peer" if newest.needs_replicas else "memory", newest.step, (), copies=copies
+                )
+            self.fleet.tell(self.fleet.names, kept)
+            self._settle_on(order, point)
+
+        self._survey(lineup, choose)

@@ -1,0 +1,147 @@
+"""The supervisor that holds a run on several hosts. It alone decides, logs and commits."""
+
+import itertools
+import os
+import sys
+import time
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ftsup.protocol import events as ev
+from ftsup.protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USAGE
+from ftsup.protocol.fold import RunState
+from ftsup.protocol.keys import read_keys
+from ftsup.protocol.rundir import Holder, Remote
+from ftsup.supervisor.cluster import addresses, wire
+from ftsup.supervisor.cluster.checkpoints import ClusterCheckpoints
+from ftsup.supervisor.cluster.fence import DEPOSED, Fence
+from ftsup.supervisor.cluster.fleet import Fleet
+from ftsup.supervisor.cluster.gate import Gate
+from ftsup.supervisor.cluster.hub import Hub
+from ftsup.supervisor.cluster.traits import disagreement, traits_of
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core.hosts import COORDINATOR
+from ftsup.supervisor.shell.checkpoints import Checkpoints
+from ftsup.supervisor.shell.daemon import Supervisor
+from ftsup.supervisor.shell.node import Site
+from ftsup.supervisor.startup import Startup
+
+
+class Coordinator(Supervisor):
+    def __init__(self, startup: Startup) -> None:
+        assert startup.meeting is not None
+        self._meeting = startup.meeting
+        self._supervisors: dict[str, int] = {}
+        super().__init__(startup)
+
+    def _host_name(self) -> str:
+        return addresses.host_name()
+
+    def _starting_time(self, history: RunState) -> float:
+        """The last coordinator had another clock, so the storage's own measures the downtime."""
+        if history.started is not None and history.started.max_hosts > 1:
+            with suppress(OSError):
+                os.utime(self._startup.lock_fd)
+                now_s = os.fstat(self._startup.lock_fd).st_mtime
+                return history.timeline.end + max(now_s - self._run.events.stat().st_mtime, 0.0)
+        return max(time.time(), history.timeline.end)
+
+    def _assemble(self) -> tuple[Site, Checkpoints]:
+        node, startup, meeting = self._node, self._startup, self._meeting
+        network = node.network
+        network.listen, network.master = addresses.listening(meeting)
+        self._has_address = addresses.is_chosen(meeting)
+        addresses.use_address(network, network.master, self._has_address)
+        self._gate = Gate(node.sockets.context, read_keys(self._run), network.listen)
+        self._control_port = self._gate.admit_to(node.sockets.control)
+        self._hub = Hub(self._gate, meeting.port, self._loop, self._take)
+        self._fleet = Fleet(node, self._hub, self._hear)
+        self._fence = Fence(self._run)
+        self._journal.may_write = self._fence.holds
+        self._journal.listeners.append(self._pass_on)
+        checkpoints = ClusterCheckpoints(
+            self._context,
+            node.generations.helpers,
+            startup.identity,
+            startup.code,
+            self._durability,
+            self._fence.check,
+        )
+        checkpoints.fleet = self._fleet
+        return self._fleet, checkpoints
+
+    def _holder(self) -> Holder:
+        meeting, ports = self._meeting, (self._hub.port, self._control_port)
+        remote = Remote(meeting.address, *ports, meeting.job, self._fence.token)
+        holder = replace(super()._holder(), remote=remote)
+        self._fence.guard(holder)
+        return holder
+
+    def _open(self) -> None:
+        super()._open()
+        # First in every lineup, whatever the others' node ranks.
+        self._feed(inputs.HostJoined(COORDINATOR, self._context.host, os.getpid()))
+
+    def _tick(self, chores: bool) -> None:
+        if not self._fence.holds():
+            self._exit_code = EXIT_STOPPED
+            return
+        self._fleet.deputy.tick()
+        super()._tick(chores)
+
+    def _let_go(self) -> None:
+        ended = self._journal.state.ended
+        farewell = wire.Dismissed("the coordinating supervisor has failed", EXIT_FAILED)
+        if self._fence.is_deposed:
+            farewell = wire.Dismissed(DEPOSED, EXIT_STOPPED)
+            with suppress(OSError):
+                print(f"ftsup: {DEPOSED}", file=sys.stderr, flush=True)
+        elif ended is not None:
+            farewell = wire.Dismissed(f"{ended.state}: {ended.reason}", ended.exit_code)
+        self._hub.close(farewell)
+        self._node.sockets.control.close()
+        self._gate.close()
+        if self._fence.holds():
+            super()._let_go()
+        else:
+            self._node.sockets.close()
+
+    def _pass_on(self, event: ev.Event) -> None:
+        if isinstance(event, ev.GenerationStarted):
+            self._fleet.tell(self._fleet.names.keys() - {COORDINATOR}, event)
+
+    def _take(self, host: int, message: wire.Message) -> None:
+        if isinstance(message, wire.Join):
+            self._admit(host, message)
+        elif isinstance(message, wire.Report):
+            self._fleet.hear(host, message)
+
+    def _admit(self, host: int, join: wire.Join) -> None:
+        if self._exit_code is not None:
+            return
+        if problem := disagreement(traits_of(self._startup), join.traits):
+            self._hub.dismiss(host, wire.Dismissed(problem, EXIT_USAGE))
+            self._context.warn(
+                f"host {join.name} was turned away: {problem.replace('here', 'there')}"
+            )
+            return
+        if (earlier := self._supervisors.get(join.supervisor)) is not None:
+            self._feed(inputs.HostRestarted(earlier))
+        self._supervisors[join.supervisor] = host
+        self._learn_address(join.reached)
+        # Several supervisors may share a machine, as in a first trial.
+        numbered = (f"{join.name}-{number}" for number in itertools.count(2))
+        taken = set(self._fleet.names.values())
+        name = next(each for each in itertools.chain([join.name], numbered) if each not in taken)
+        self._hub.send(host, wire.Welcome(name, self._startup.config))
+        self._fleet.add(host, name)
+        self._feed(inputs.HostJoined(host, name, join.pid, join.node_rank))
+
+    def _learn_address(self, reached: str) -> None:
+        """To itself, this host's name may mean loopback. A member knows better."""
+        if self._has_address or addresses.is_loopback(reached):
+            return
+        if addresses.interface_of(reached) is not None:
+            self._has_address, self._node.network.master = True, reached
+            addresses.use_address(self._node.network, reached, chosen=False)

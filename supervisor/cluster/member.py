@@ -1,0 +1,211 @@
+"""The supervisor on a host that does not coordinate. It decides nothing, logs nothing, and
+commits nothing: it runs the ranks that it is told to, and kills them when it is told no more.
+"""
+
+import itertools
+import os
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ftsup.protocol import messages as msg
+from ftsup.protocol.config import RunConfig
+from ftsup.protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USAGE, FtsupError
+from ftsup.protocol.events import GenerationStarted
+from ftsup.protocol.keys import read_keys
+from ftsup.protocol.rundir import UNTOUCHED_FOR_S, Remote, RunDir
+from ftsup.protocol.units import format_duration
+from ftsup.supervisor.cluster import addresses, wire
+from ftsup.supervisor.cluster.deputy import Deputy
+from ftsup.supervisor.cluster.traits import traits_of
+from ftsup.supervisor.cluster.uplink import Uplink
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.host.gpu_health import GpuHealth
+from ftsup.supervisor.shell.loop import Loop
+from ftsup.supervisor.shell.node import TICK_S, TICKS_PER_CHORE, Node
+from ftsup.supervisor.shell.stop_signals import StopSignals
+from ftsup.supervisor.source import mentions_api
+from ftsup.supervisor.startup import Startup, read_history
+
+# As under torchrun, these are each host's own. All other settings are the coordinator's.
+_OWN_SETTINGS = ("script", "args", "module", "no_python", "cwd", "torchrun")
+_TRIES_TO_JOIN = 3
+_UNANSWERED = (
+    "the coordinator at {}, port {}, is alive and has not answered {} tries to join. "
+    "Check that all hosts have the same secret, and that no firewall closes that port"
+)
+_LOST = "the coordinating host is lost. Start the job again to resume from its last checkpoint"
+
+
+class Member:
+    def __init__(
+        self,
+        startup: Startup,
+        say: Callable[[str], object],
+        on_ranks: Callable[[int, list[int]], object] = lambda generation, ranks: None,
+    ) -> None:
+        """`on_ranks` learns which ranks of each live generation are this host's."""
+        assert startup.meeting is not None
+        self._startup, self._meeting = startup, startup.meeting
+        self._say, self._on_ranks = say, on_ranks
+        self._run = RunDir(Path(startup.run_dir))
+        holder = self._run.holder()
+        if holder is None or holder.remote is None:
+            raise FtsupError("the job ended before this host could join it")
+        self._remote: Remote = holder.remote
+        self._keys, self._address = read_keys(self._run), addresses.resolve(self._meeting.address)
+        self._name, self._identity = addresses.host_name(), secrets.token_hex(16)
+        self._timeout_s = startup.config.timeouts.seconds("host")
+        self._loop = Loop(time.time())
+        StopSignals(self._loop, self._signalled)
+        self._node: Node | None = None
+        self._deputy: Deputy | None = None
+        self._uplink: Uplink | None = None
+        self._is_in = False
+        self._wants_to_join = True
+        self._is_leaving = False
+        self._failures = itertools.count(1)
+        self._ending: tuple[int, str] | None = None
+
+    def run(self) -> tuple[int, str]:
+        """Returns the exit code, and the reason."""
+        self._check_devices()
+        ticks, due = 0, time.monotonic()
+        try:
+            while self._ending is None:
+                if time.monotonic() >= due:
+                    due, ticks = time.monotonic() + TICK_S, ticks + 1
+                    self._tick(chores=ticks % TICKS_PER_CHORE == 0)
+                self._loop.turn(due - time.monotonic())
+        finally:
+            if self._uplink is not None:
+                self._uplink.close()
+            if self._node is not None:
+                self._node.end_processes()
+                self._node.sockets.close()
+        return self._ending
+
+    def _check_devices(self) -> None:
+        config = self._startup.config
+        broken = GpuHealth(self._startup.gpus).check().broken if config.device == "cuda" else {}
+        for device in broken.keys() & range(config.nproc_per_node):
+            self._ending = EXIT_FAILED, f"GPU {device} is out of use: {broken[device]}"
+
+    def _tick(self, chores: bool) -> None:
+        if self._node is not None and self._deputy is not None:
+            self._node.tick(chores)
+            self._deputy.tick()
+        # Not before the old ranks are gone, which could still write to snapshot memory.
+        if self._wants_to_join and not (self._node and self._node.generations.numbers):
+            self._join()
+
+    def _join(self) -> None:
+        self._wants_to_join = False
+        if self._deputy is not None:
+            # The job has gone on, perhaps along another branch.
+            self._deputy.carry_out(wire.KeepOnly())
+        node_rank, traits = self._meeting.node_rank, traits_of(self._startup)
+        join = wire.Join(self._name, os.getpid(), self._identity, node_rank, self._address, traits)
+        place, patience_s = (self._address, self._remote.link_port), UNTOUCHED_FOR_S / 2
+        self._uplink = Uplink(self._keys, place, join, patience_s, self._loop, self._take)
+
+    def _take(self, uplink: Uplink, message: wire.Message | None) -> None:
+        if uplink is not self._uplink:
+            return
+        if message is None:
+            self._stand_down(f"the coordinator is silent for {format_duration(self._timeout_s)}")
+            self._loop.in_thread(self._look_for_coordinator)
+        elif isinstance(message, wire.Dismissed) and message.exit_code is not None:
+            self._ending = message.exit_code, message.reason
+        elif isinstance(message, wire.Dismissed):
+            self._stand_down(message.reason)
+            self._wants_to_join = True
+        elif isinstance(message, wire.Welcome):
+            self._settle_in(message)
+            uplink.timeout_s = self._timeout_s
+        elif self._deputy is not None and isinstance(message, wire.Order):
+            self._deputy.carry_out(message)
+            if isinstance(message, GenerationStarted):
+                ranks = [place.rank for place in message.ranks if place.host == self._name]
+                self._on_ranks(message.generation, ranks)
+
+    def _settle_in(self, welcome: wire.Welcome) -> None:
+        self._name, self._is_in = welcome.name, True
+        self._timeout_s = welcome.config.timeouts.seconds("host")
+        self._say(f"joined the job in {self._run.path} as {self._name}")
+        if self._node is None:
+            own = {name: getattr(self._startup.config, name) for name in _OWN_SETTINGS}
+            self._node = self._make_node(replace(welcome.config, **own))
+            self._deputy = Deputy(self._node, self._report)
+        self._node.generations.rename_host(self._name)
+
+    def _make_node(self, config: RunConfig) -> Node:
+        gpus, local_addr = self._startup.gpus, self._meeting.local_addr
+        node = Node(self._run, config, self._name, self._loop, gpus, mentions_api(config))
+        node.network.master = self._address
+        own = addresses.own_address_towards(self._address)
+        own = own if local_addr is None else addresses.resolve(local_addr)
+        addresses.use_address(node.network, own, addresses.is_chosen(self._meeting))
+        return node
+
+    def _report(self, report: wire.Report) -> None:
+        if self._uplink is None or not self._is_in:
+            return
+        if isinstance(report, inputs.FromRank) and isinstance(report.message, msg.Evidence):
+            # A straggler is found by who came last to each collective.
+            for operation in report.message.operations:
+                operation.issued_at += self._uplink.clock_ahead_s
+        self._uplink.send(report)
+
+    def _stand_down(self, why: str) -> None:
+        """No rank may outlive the membership, so that a job is never alive twice."""
+        if self._is_in:
+            self._say(f"{why}; its ranks here are killed")
+        self._is_in = False
+        if self._deputy is not None and self._node is not None:
+            self._deputy.carry_out(wire.AbortParts())
+            for number in self._node.generations.numbers:
+                self._deputy.carry_out(do.Kill(number, strays=True))
+        if self._uplink is not None:
+            self._uplink.close()
+            self._uplink = None
+        if self._is_leaving:
+            self._ending = EXIT_STOPPED, why
+
+    def _look_for_coordinator(self) -> None:
+        """In a thread. The storage tells a lost coordinator from a lost link."""
+        run, ending = self._run, None
+        holder = run.holder() if run.holder_is_touched() else None
+        if holder is None or holder.remote != self._remote:
+            ended = read_history(run).ended if run.holder() is None else None
+            ending = (ended.exit_code, f"{ended.state}: {ended.reason}") if ended else None
+            ending = ending or (EXIT_STOPPED, _LOST)
+        elif self._node is None and (failures := next(self._failures)) >= _TRIES_TO_JOIN:
+            ending = EXIT_USAGE, _UNANSWERED.format(self._address, self._remote.link_port, failures)
+        self._loop.post(lambda: self._go_on(ending))
+
+    def _go_on(self, ending: tuple[int, str] | None) -> None:
+        self._ending = self._ending or ending
+        self._wants_to_join = True
+
+    def _signalled(self, request: inputs.StopRequested) -> None:
+        self._is_leaving = True
+        if self._is_in and not request.now:
+            self._report(request)
+        else:
+            self._ending = EXIT_STOPPED, request.reason
+
+
+def run_as_daemon(startup: Startup) -> int:
+    name = addresses.host_name()
+
+    def say(text: str) -> None:
+        print(f"{name}: {text}", flush=True)
+
+    code, reason = Member(startup, say).run()
+    say(reason)
+    return code

@@ -1,0 +1,40 @@
+"""Which snapshots the hosts can put together from what each of them holds."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ftsup.protocol.launch import Copy
+from ftsup.protocol.snapshot import REPLICA_SLOTS, header_of
+
+
+@dataclass(frozen=True)
+class Scattered:
+    step: int
+    generation: int
+    by_rank: list[list[Copy]]
+    """The original first, if it is still there."""
+
+    @property
+    def needs_replicas(self) -> bool:
+        return any(copies[0].slot in REPLICA_SLOTS for copies in self.by_rank)
+
+
+def whole_snapshots(holdings: dict[int, list[Copy]]) -> list[Scattered]:
+    """Oldest first. Each copy's `host` becomes its key in `holdings`."""
+    found: dict[tuple[int, int, int], dict[int, list[Copy]]] = defaultdict(dict)
+    for host, copies in sorted(holdings.items()):
+        for copy in copies:
+            header = header_of(copy)
+            shares = found[header.step, header.generation, header.world_size]
+            shares.setdefault(header.rank, []).append(replace(copy, host=host))
+    return [
+        Scattered(step, generation, [sorted(shares[rank], key=_slot) for rank in range(size)])
+        for (step, generation, size), shares in sorted(found.items())
+        if len(shares) == size
+    ]
+
+
+def _slot(copy: Copy) -> int:
+    return copy.slot

@@ -1,0 +1,143 @@
+"""What the supervisors of one job tell each other, beside the core's own orders and inputs."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+import msgspec
+
+from ftsup.protocol.config import RunConfig
+from ftsup.protocol.events import GenerationStarted
+from ftsup.protocol.launch import Copy
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core import instructions as do
+
+MAX_FRAME_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Join:
+    name: str
+    pid: int
+    supervisor: str
+    """Stays the same when it joins again."""
+    node_rank: int | None
+    reached: str
+    """The address at which it has reached the coordinator."""
+    traits: dict[str, str]
+    """What all hosts must agree on."""
+
+
+@dataclass(frozen=True)
+class Welcome:
+    name: str
+    config: RunConfig
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    reason: str
+    exit_code: int | None = None
+    """With None it may join again."""
+
+
+@dataclass(frozen=True)
+class Beat:
+    """A member sends these, and the coordinator answers each."""
+
+    sent: int
+    received: int
+    """Counts of the numbered messages."""
+    time: float
+    echo: float = 0.0
+    """The `time` of the beat that it answers."""
+
+
+@dataclass(frozen=True)
+class Resend:
+    received: int
+
+
+@dataclass(frozen=True)
+class Lease:
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`Holdings`."""
+
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Holdings:
+    ticket: int
+    copies: list[Copy]
+
+
+@dataclass(frozen=True)
+class KeepOnly:
+    """Drop every snapshot but this one."""
+
+    generation: int | None = None
+    step: int | None = None
+    and_leased: bool = False
+    """Also keep the one that is being written."""
+
+
+@dataclass(frozen=True)
+class WriteParts:
+    """`PartsWritten`."""
+
+    ticket: int
+    folder: str
+    """Its name, since hosts may mount the run directory in different places."""
+    step: int
+    copies: list[Copy]
+
+
+@dataclass(frozen=True)
+class PartsWritten:
+    ticket: int
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class AbortParts:
+    pass
+
+
+@dataclass(frozen=True)
+class Destroy:
+    """An injected fault."""
+
+
+Order = (
+    do.ForRanks | Lease | Survey | KeepOnly | WriteParts | AbortParts | Destroy | GenerationStarted
+)
+Report = inputs.Input | Holdings | PartsWritten
+Message = Order | Report | Join | Welcome | Dismissed | Beat | Resend
+
+
+class _Frame(msgspec.Struct, array_like=True):
+    number: int
+    """From 1 for what must arrive once and in order, else 0."""
+    kind: str
+    body: msgspec.Raw
+
+
+_DECODERS = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in get_args(Message)}
+_decode_frame = msgspec.msgpack.Decoder(_Frame).decode
+
+
+def encode(message: Message, number: int = 0) -> bytes:
+    return msgspec.msgpack.encode((number, type(message).__name__, message))
+
+
+def decode(data: bytes) -> tuple[int, Message] | None:
+    """None for anything that is not a message of this version."""
+    try:
+        frame = _decode_frame(data)
+        return frame.number, _DECODERS[frame.kind].decode(frame.body)
+    except (msgspec.DecodeError, KeyError, ValueError, RecursionError, OverflowError):
+        return None

@@ -1,0 +1,162 @@
+"""Which hosts a job has, which of them are to run ranks, and which have fallen silent.
+
+A host is *overdue* once it has missed a few heartbeats, and *lost* after `timeouts.host`. The
+*lineup* is the hosts of the latest generation, in the order of their ranks; the others are spares.
+"""
+
+from dataclasses import dataclass
+
+from ftsup.protocol import events as ev
+from ftsup.protocol.errors import EXIT_FAILED
+from ftsup.protocol.text import name_ranks
+from ftsup.protocol.units import format_duration
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.core.devices import STRUCK, Strikes
+from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.setup import Setup
+
+COORDINATOR = 0
+# Below the shortest limit on a step, so that a silent host is never taken for a hung rank.
+_OVERDUE_S = 0.6
+# Once the ranks have failed there is no healthy job to kill, so less proof will do.
+_LOST_AFTER_A_FAILURE_S = 2.0
+
+
+def heartbeat_period_s(timeout_s: float) -> float:
+    return min(_OVERDUE_S, 0.4 * timeout_s) / 4
+
+
+@dataclass
+class Host:
+    name: str
+    node_rank: int | None
+    heard_at: float
+    heard_t: float
+    overdue: bool = False
+    doubted: bool = False
+    """Overdue for so long that the next generation is prepared without it."""
+    shunned: bool = False
+    """A spare is preferred to it."""
+    usable: bool = True
+
+
+class Hosts:
+    def __init__(self, setup: Setup, out: do.Outbox) -> None:
+        config, self._out = setup.config, out
+        assert config.cluster is not None
+        self.limits, self.expected = config.cluster, setup.expected_hosts
+        self._per_host = config.nproc_per_node
+        self._timeout_s = config.timeouts.seconds("host")
+        self._overdue_s = 4 * heartbeat_period_s(self._timeout_s)
+        self.present: dict[int, Host] = {}
+        self.lineup: list[int] = []
+        self.losses: list[Finding] = []
+        """Of hosts in the lineup, for the machine to take."""
+        self._names: dict[int, str] = {}
+        self._strikes = Strikes(out)
+
+    @property
+    def in_use(self) -> tuple[int, ...]:
+        return self._devices_of(self.lineup)
+
+    @property
+    def next_in_use(self) -> tuple[int, ...]:
+        return self._devices_of(self.next_lineup())
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return any(host.overdue for number, host in self.present.items() if number in self.lineup)
+
+    def locate(self, device: int) -> tuple[str, int]:
+        return self._names[device // self._per_host], device % self._per_host
+
+    def next_lineup(self, without: int | None = None) -> list[int]:
+        """Hosts keep their places if they can, so that their shards are where they are needed."""
+        able = [
+            number
+            for number, host in self.present.items()
+            if host.usable and not host.doubted and number != without
+        ]
+        spares = sorted((each for each in able if each not in self.lineup), key=self._seniority)
+        lineup = []
+        for number in self.lineup:
+            stays = number in able
+            if spares and (not stays or self._gives_way(number, spares[0])):
+                lineup.append(spares.pop(0))
+                spares += [number] if stays else []
+            elif stays:
+                lineup.append(number)
+        return (lineup + spares)[: self.limits.max_hosts]
+
+    def _seniority(self, number: int) -> tuple[bool, int, int]:
+        host = self.present[number]
+        return host.shunned, host.node_rank or 0, number
+
+    def _gives_way(self, number: int, spare: int) -> bool:
+        return self.present[number].shunned and not self.present[spare].shunned
+
+    def _devices_of(self, lineup: list[int]) -> tuple[int, ...]:
+        size = self._per_host
+        return tuple(number * size + local for number in lineup for local in range(size))
+
+    def join(self, joined: inputs.HostJoined) -> None:
+        out = self._out
+        self.present[joined.host] = Host(joined.name, joined.node_rank, out.awake, out.now)
+        self._names[joined.host] = joined.name
+        out.log(ev.HostJoined(out.now, joined.name, joined.pid))
+
+    def hear(self, number: int) -> None:
+        if host := self.present.get(number):
+            host.heard_at, host.heard_t = self._out.awake, self._out.now
+            host.overdue = host.doubted = False
+
+    def tick(self, ranks_have_failed: bool) -> None:
+        self.hear(COORDINATOR)
+        for number, host in list(self.present.items()):
+            # What was heard just before a pause was noticed seems to lie ahead.
+            host.heard_at = min(host.heard_at, self._out.awake)
+            silent_s = self._out.awake - host.heard_at
+            failed = ranks_have_failed and number in self.lineup
+            host.overdue = silent_s > self._overdue_s
+            host.doubted = host.overdue and (failed or silent_s > self._timeout_s / 4)
+            if silent_s > self._timeout_s or (failed and silent_s > _LOST_AFTER_A_FAILURE_S):
+                self.lose(number, "silent", f"sent no heartbeat for {format_duration(silent_s)}")
+
+    def lose(self, number: int, cause: str, what: str, exit_code: int | None = None) -> None:
+        """`what` goes on from the host's name."""
+        out, host = self._out, self.present.pop(number)
+        out.log(ev.HostLeft(out.now, host.name, cause, f"it {what}"))
+        if number in self.lineup and cause != "device":
+            first = self.lineup.index(number) * self._per_host
+            ranks = range(first, first + self._per_host)
+            evidence = f"host {host.name}, with {name_ranks(ranks)}, {what}"
+            rank = first if len(ranks) == 1 else None
+            self.losses.append(
+                Finding("lost_host", cause, rank, evidence, host.heard_t, host=host.name)
+            )
+        out.emit(do.Dismiss(number, f"this host {what}", exit_code))
+
+    def note_fault(self, finding: Finding) -> None:
+        self._strikes.note_fault(finding, [device // self._per_host for device in self.in_use])
+
+    def review(self, checked: inputs.DevicesChecked) -> str | None:
+        """Settle the next lineup. It is left empty if too few hosts remain for one."""
+        for device, reason in sorted(checked.broken.items()):
+            self._evict(device, reason)
+        number = self._strikes.take_struck()
+        if number is not None and (struck := self.present.get(number)):
+            struck.shunned = True
+            self._out.warn(f"a spare host is preferred to {struck.name} from now on: {STRUCK}")
+        lineup = self.next_lineup()
+        self.lineup = lineup if len(lineup) >= self.limits.min_hosts else []
+        return None
+
+    def _evict(self, device: int, reason: str) -> None:
+        """Every host runs equally many ranks, so a broken GPU costs its whole host."""
+        number, (name, local) = device // self._per_host, self.locate(device)
+        if number in self.present and self.present[number].usable:
+            self._out.log(ev.DeviceEvicted(self._out.now, name, local, reason))
+            self.present[number].usable = False
+            if number != COORDINATOR:
+                self.lose(number, "device", f"has a broken GPU {local}: {reason}", EXIT_FAILED)

@@ -1,0 +1,140 @@
+"""What the coming and going of hosts means for the job: when it may start, shrink, grow or stop."""
+
+from ftsup.protocol.errors import EXIT_STOPPED
+from ftsup.protocol.text import count
+from ftsup.protocol.units import format_duration
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core.ender import Ender, Ending
+from ftsup.supervisor.core.finding import Finding
+from ftsup.supervisor.core.hosts import Hosts
+from ftsup.supervisor.core.live import Live, Parts
+from ftsup.supervisor.core.standby import Hints, Standby
+
+# A scheduler's signal reaches all hosts within this. After it, one host's signal was its own.
+_SIGNAL_FOR_ALL_S = 2.0
+# Such a finding stands, whatever has become of a host meanwhile.
+_OF_THE_STATE = ("nan", "spike")
+
+
+class Membership:
+    def __init__(self, hosts: Hosts, parts: Parts, standby: Standby, ender: Ender) -> None:
+        self._hosts, self._out, self._saver = hosts, parts.out, parts.saver
+        self._standby, self._ender = standby, ender
+        self._signalled: dict[int, tuple[inputs.StopRequested, float]] = {}
+        self._has_started = False
+        self._short_since: float | None = None
+        self._enough_since: float | None = None
+        self._saving_to_grow = False
+
+    def take(self, news: inputs.HostNews) -> None:
+        hosts = self._hosts
+        match news:
+            case inputs.HostJoined():
+                hosts.join(news)
+            case inputs.HostHeard():
+                hosts.hear(news.host)
+            case inputs.HostRestarted() if news.host in hosts.present:
+                hosts.lose(news.host, "rejoined", "lost touch, and has given up its ranks")
+            case inputs.HostSignalled():
+                self._signalled.setdefault(news.host, (news.request, self._out.awake))
+
+    def tick(self, live: Live | None) -> inputs.StopRequested | None:
+        """Returns a host's request to stop, if the job cannot do without that host."""
+        hosts = self._hosts
+        # At the end there is a last checkpoint to lose, so a host gets all of its time.
+        hosts.tick(self._ender.ending is None and (live is None or live.has_failed))
+        if self._ender.stop is not None or self._ender.ending is not None:
+            return None
+        for number, (request, at) in list(self._signalled.items()):
+            if number not in hosts.present:
+                del self._signalled[number]
+                continue
+            others = set(hosts.next_lineup(without=number)) - self._signalled.keys()
+            if number in hosts.lineup and len(others) < hosts.limits.min_hosts:
+                reason = f"{request.reason} on {hosts.present[number].name}"
+                return inputs.StopRequested(reason, request.signal)
+            if self._out.awake - at > _SIGNAL_FOR_ALL_S:
+                hosts.lose(number, "signal", f"was sent {request.reason}", EXIT_STOPPED)
+        return None
+
+    def can_start(self) -> bool:
+        """Call between generations. It ends the run if too few hosts have come for too long."""
+        hosts, limits, awake = self._hosts, self._hosts.limits, self._out.awake
+        if hosts.is_in_doubt:
+            return False
+        there = len(hosts.next_lineup())
+        if there < limits.min_hosts:
+            self._wait_for_hosts(there)
+            return False
+        self._short_since = None
+        if not self._has_started and there < min(hosts.expected, limits.max_hosts):
+            self._enough_since = self._enough_since or awake
+            if awake - self._enough_since < limits.last_call_s:
+                return False
+        self._has_started, self._saving_to_grow = True, False
+        return True
+
+    def _wait_for_hosts(self, there: int) -> None:
+        limits, out = self._hosts.limits, self._out
+        shortage = f"the job needs {count(limits.min_hosts, 'host')} and has {there}"
+        patience = format_duration(limits.join_timeout_s)
+        if self._short_since is None:
+            self._short_since = out.awake
+            if self._has_started:
+                out.warn(f"{shortage}; it waits {patience} for another to join")
+                # What memory still holds would go with the next host, or with the allocation.
+                self._saver.finish("hosts", None)
+        elif out.awake - self._short_since > limits.join_timeout_s:
+            reason = f"{shortage}, and no more came in {patience}"
+            self._ender.end(Ending("stopped", EXIT_STOPPED, reason))
+
+    def look(self, live: Live, hints: Hints) -> None:
+        """Sets the live generation's finding if its hosts are to change."""
+        hosts = self._hosts
+        if hosts.losses:
+            earlier = live.finding
+            if self._had_done_its_part(hosts.losses[0].host, live):
+                hosts.losses.pop(0)
+            elif earlier is None or earlier.kind not in (*_OF_THE_STATE, "lost_host"):
+                live.finding = hosts.losses.pop(0)
+                live.finding.step = live.step
+            return
+        if self._ender.stop is not None or live.loop_ended is not None:
+            return
+        lineup = hosts.next_lineup()
+        if hosts.is_in_doubt:
+            # Should the host be lost, the generation without it is ready by then.
+            if lineup != hosts.lineup and len(lineup) >= hosts.limits.min_hosts:
+                tracked = self._saver.tracks_state
+                if live.in_loop or live.runs_without_steps:
+                    self._standby.maintain(hosts.next_in_use, tracked, hints, urgent=True)
+        elif len(lineup) > len(hosts.lineup) and not live.has_failed and self._can_grow(live):
+            names = [hosts.present[each].name for each in lineup if each not in hosts.lineup]
+            evidence = f"the job grows to {len(lineup)} hosts, with {', '.join(names)}"
+            live.finding = Finding("resize", "grow", None, evidence, self._out.now, live.step)
+
+    def _had_done_its_part(self, host: str | None, live: Live) -> bool:
+        places = zip(live.generation.ranks, live.generation.devices, strict=True)
+        views = [view for view, device in places if self._hosts.locate(device)[0] == host]
+        if any(view.left_at is None for view in views):
+            return False
+        for view in views:
+            view.exit_code = view.exit_code or 0
+        return True
+
+    def _can_grow(self, live: Live) -> bool:
+        """Once the larger generation is ready, and at a moment when no finished step is lost."""
+        saver, standby = self._saver, self._standby
+        if not (live.generation.steps_finished or live.runs_without_steps):
+            return False
+        if any(view.left_at is not None or view.loop_ended for view in live.generation.ranks):
+            return False
+        standby.keep_only(self._hosts.next_in_use)
+        if standby.is_awaited:
+            return False
+        if saver.protection == "memory":
+            return live.is_between_steps and saver.snapshot == live.step
+        if saver.protection == "disk" and not self._saving_to_grow:
+            self._saving_to_grow = True
+            saver.save_soon("hosts")
+        return saver.is_done

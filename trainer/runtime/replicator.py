@@ -1,0 +1,150 @@
+"""Sends a rank's snapshots to the same local rank on the next host, beside the training.
+
+All ranks send the same step, which they have voted for. A round ends with a barrier, so a rank
+that has finished one knows that every share of that step lies on two hosts.
+"""
+
+import atexit
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from ftsup.protocol.messages import PHASE_SAVE
+from ftsup.protocol.snapshot import REPLICA_SLOTS, Header, SnapshotMemory
+from ftsup.trainer.runtime.agent import Agent
+from ftsup.trainer.runtime.peers import Parcel, Peers, bytes_in
+from ftsup.trainer.state.slots import Slot, with_slack
+
+# The share of the time in which replicas may compete with the job for the network.
+_DUTY = 0.25
+_UNDECLARED_WAIT_S = 0.25
+_WAIT_AT_EXIT_S = 10.0
+_NOTHING = Header(-1, -1, 0, 0, 0, 0)
+_CPU = torch.device("cpu")
+
+
+class Replicator:
+    def __init__(self, peers: Peers, memory: SnapshotMemory, agent: Agent) -> None:
+        self._group, self._memory, self._agent = peers.state, memory, agent
+        role = self._role = agent.role
+        self._next = (role.rank + role.ranks_per_host) % role.world_size
+        self._previous = (role.rank - role.ranks_per_host) % role.world_size
+        self.safe_step: int | None = None
+        """The newest that would survive the loss of any one host."""
+        self._step: int | None = None
+        self._announced_at = 0.0
+        self._durations_s: deque[float] = deque(maxlen=5)
+        self._slots: dict[int, Slot] = {}
+        self._idle = threading.Event()
+        self._idle.set()
+        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="ftsup-replicas", daemon=True).start()
+        # A script that leaves its loop early must not end the interpreter in the middle of gloo.
+        atexit.register(lambda: agent.link.in_rank and self._idle.wait(_WAIT_AT_EXIT_S))
+
+    @property
+    def steps_to_keep(self) -> tuple[int | None, int | None]:
+        return self._step, self.safe_step
+
+    def prepare(self, tensor_bytes: int) -> None:
+        """The first touch costs many times a copy."""
+        for index in REPLICA_SLOTS:
+            self._jobs.put(partial(self._slot, index, tensor_bytes))
+
+    def has_time(self, step_s: float) -> bool:
+        """Whether another round may begin one step from now."""
+        durations_s = sorted(self._durations_s.copy())
+        since_s = time.monotonic() - self._announced_at
+        if not self._idle.is_set() and (not durations_s or since_s > step_s):
+            return False
+        # A low one, since a round also lasts until the slowest rank has come.
+        usual_s = durations_s[len(durations_s) // 4] if durations_s else 0.0
+        return (since_s + step_s) * _DUTY >= usual_s
+
+    def announce(self, step: int) -> None:
+        """Before that step's snapshot is taken. `begin` must follow."""
+        self.wait()
+        self._step, self._announced_at = step, time.monotonic()
+        self._idle.clear()
+
+    def begin(self) -> None:
+        """From any thread, once the snapshot is complete or has failed."""
+        self._jobs.put(self._round)
+
+    def wait(self) -> None:
+        if not self._idle.wait(_UNDECLARED_WAIT_S):
+            # The network has slowed down, which is no hang.
+            with self._agent.phase(PHASE_SAVE):
+                self._idle.wait()
+
+    def _serve(self) -> None:
+        while True:
+            # gloo raises when a peer is gone. Training meets that too, and reports it.
+            with suppress(RuntimeError, OSError):
+                self._jobs.get()()
+
+    def _round(self) -> None:
+        try:
+            began = time.monotonic()
+            if self._group.all_agree(self._send_and_receive()):
+                self.safe_step = self._step
+                self._durations_s.append(time.monotonic() - began)
+        finally:
+            self._idle.set()
+
+    def _send_and_receive(self) -> bool:
+        memory, row = self._memory, self._role.local_rank
+        own_index, own = self._own_snapshot()
+        theirs = Header(*self._swap(own, self._next, self._previous))
+        index = self._free_replica_slot()
+        outgoing, incoming = [], []
+        if theirs != _NOTHING:
+            memory.set_header(row, index, None)
+            with suppress(OSError):
+                incoming = [Parcel(self._bytes(index, theirs), self._previous)]
+        (has_room,) = self._swap((len(incoming),), self._previous, self._next)
+        if has_room:
+            outgoing = [Parcel(self._bytes(own_index, own), self._next)]
+        self._group.exchange(outgoing, incoming)
+        if incoming:
+            memory.set_header(row, index, theirs)
+        return bool(incoming)
+
+    def _swap(self, numbers: tuple[int, ...], to: int, source: int) -> list[int]:
+        sent = torch.tensor(numbers, device="cpu")
+        received = torch.empty_like(sent)
+        self._group.exchange([Parcel(sent, to, 1)], [Parcel(received, source, 1)])
+        return received.tolist()
+
+    def _own_snapshot(self) -> tuple[int, Header]:
+        for index in range(self._memory.own_slots):
+            header = self._memory.header(self._role.local_rank, index)
+            if header and (header.generation, header.step) == (self._role.generation, self._step):
+                return index, header
+        return -1, _NOTHING
+
+    def _free_replica_slot(self) -> int:
+        """One of the two, unless both are pinned. Then the one that the writer reads must go."""
+        lease = self._memory.lease()
+
+        def worth(index: int) -> tuple[bool, bool, int]:
+            header = self._memory.header(self._role.local_rank, index)
+            step = header.step if header else -1
+            return step == self.safe_step, step == lease, step
+
+        return min(REPLICA_SLOTS, key=worth)
+
+    def _bytes(self, index: int, header: Header) -> torch.Tensor:
+        return bytes_in(self._slot(index, header.total_bytes).mapping, 0, header.total_bytes)
+
+    def _slot(self, index: int, size: int) -> Slot:
+        if index not in self._slots or len(self._slots[index].mapping) < size:
+            offset = self._memory.offset(self._role.local_rank, index)
+            self._slots[index] = Slot(self._memory.fd, offset, with_slack(size), _CPU)
+        return self._slots[index]
