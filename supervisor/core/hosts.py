@@ -68,6 +68,12 @@ class Hosts:
     def is_in_doubt(self) -> bool:
         return any(host.overdue for number, host in self.present.items() if number in self.lineup)
 
+    @property
+    def outage_s(self) -> float:
+        """Of the overdue host in the lineup that has been silent longest."""
+        hosts = [host for number, host in self.present.items() if number in self.lineup]
+        return max((self._out.awake - host.heard_at for host in hosts if host.overdue), default=0.0)
+
     def locate(self, device: int) -> tuple[str, int]:
         return self._names[device // self._per_host], device % self._per_host
 

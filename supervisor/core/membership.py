@@ -19,7 +19,7 @@ _OF_THE_STATE = ("nan", "spike")
 class Membership:
     def __init__(self, hosts: Hosts, parts: Parts, standby: Standby, ender: Ender) -> None:
         self._hosts, self._out, self._saver = hosts, parts.out, parts.saver
-        self._standby, self._ender = standby, ender
+        self._watch, self._standby, self._ender = parts.watch, standby, ender
         self._signalled: dict[int, tuple[inputs.StopRequested, float]] = {}
         self._has_started = False
         self._short_since: float | None = None
@@ -43,6 +43,7 @@ class Membership:
         hosts = self._hosts
         # At the end there is a last checkpoint to lose, so a host gets all of its time.
         hosts.tick(self._ender.ending is None and (live is None or live.has_failed))
+        self._watch.note_outage(hosts.outage_s)
         if self._ender.stop is not None or self._ender.ending is not None:
             return None
         for number, (request, at) in list(self._signalled.items()):

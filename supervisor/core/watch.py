@@ -95,6 +95,10 @@ class Watch:
             # On a busy machine a rank can be ready to run and still get nowhere.
             self._excused_s = min(self._excused_s + probe.starved_s, _LONGEST_EXCUSE_S)
 
+    def note_outage(self, seconds: float) -> None:
+        """A host has not been heard for so long. TCP can take as long again to try once more."""
+        self._excused_s = max(self._excused_s, 2 * seconds)
+
     @property
     def silent_s(self) -> float:
         return self._out.awake - self._progress_at

@@ -10,14 +10,19 @@ from ftsup.supervisor.core.setup import Past, Setup
 
 
 class Rig:
-    def __init__(self, ranks=2, past=None, **settings):
+    def __init__(self, ranks=2, past=None, expected_hosts=1, **settings):
         settings = {"nproc_per_node": ranks, "device": "cpu", "standby": "off"} | settings
-        setup = Setup(build_config(settings), "host", tuple(range(ranks)), (), past or Past())
+        config, devices = build_config(settings), tuple(range(ranks))
+        setup = Setup(config, "host", devices, (), past or Past(), expected_hosts=expected_hosts)
         self.machine, self.ranks = Machine(setup), range(ranks)
         self.now, self.given, self.step, self._beats = 0.0, [], 0, 0
+        self.begin()
+        self.come_up()
+
+    def begin(self):
         self.feed(inputs.Begin())
         self.feed(inputs.ForksPrepared())
-        self.come_up()
+        self.feed(inputs.DevicesChecked())
 
     def feed(self, happened):
         self.given += self.machine.handle(happened, self.now)
