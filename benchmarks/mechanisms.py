@@ -14,7 +14,7 @@ from benchmarks.workloads.marks import Job
 
 DEPTHS = ("off", "warm", "hot")
 # A standby is ready by the crash, and the run lasts until the next one is.
-_CRASH_STEP_AND_STEPS = {False: (30, 60), True: (110, 180)}
+_CRASH_STEP_AND_STEPS = {False: (30, 60), True: (180, 280)}
 
 
 def _measure(bench: Bench, calm: Job, crash_step: int) -> dict[tuple[str, bool], dict[str, float]]:
@@ -27,7 +27,8 @@ def _measure(bench: Bench, calm: Job, crash_step: int) -> dict[tuple[str, bool],
         trace = traces[variant]
         trace.require_restarts(1)
         whole = {"wall_s": trace.wall_s, "extra_s": trace.wall_s - calm_s}
-        samples[variant] = trace.recovery("crash", crash_step) | whole
+        parked = {"parked": float(trace.was_parked("crash", crash_step))}
+        samples[variant] = trace.recovery("crash", crash_step) | whole | parked
     return samples
 
 
@@ -54,9 +55,10 @@ def run(bench: Bench) -> dict[str, Any]:
 
 
 def _names(row: dict[str, Any]) -> list[str]:
+    early = row["standby"] == "hot" and not row["parked"]["min"]
     return [
         "compiled" if row["compiled"] else "eager",
-        row["standby"],
+        "hot, but still starting" if early else row["standby"],
         "on" if row["snapshots"] else "off",
     ]
 

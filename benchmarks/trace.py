@@ -132,6 +132,15 @@ class Trace:
         }
         return phases | self._summary(max(done) - fault.t, redone=max(step - new[0].step, 0))
 
+    def was_parked(self, kind: str, step: int) -> bool:
+        """Whether all the ranks that took over had warmed up before the fault."""
+        fault = self._fault(kind, step)
+        for rank in range(self.job.ranks):
+            new = next(mark for mark in self._named(rank, "training") if mark.t > fault.t)
+            if not any(m.pid == new.pid and m.t < fault.t for m in self._named(rank, "warmed")):
+                return False
+        return True
+
     def recovery_by_replicas(self, kind: str, step: int) -> tuple[dict[str, float], ...]:
         """Under torchft: until the others have gone on, and until the lost rank has rejoined."""
         fault, victim = self._fault(kind, step), self.job.victim

@@ -34,6 +34,14 @@ def test_a_recovery_is_split_into_phases_that_add_up():
     assert (trace.wall_s, trace.training_s, trace.steps_redone) == (12, 9.25, 1)
 
 
+@pytest.mark.parametrize(("warmed_at", "parked"), [(3, True), (4, False)])
+def test_a_standby_was_parked_only_if_all_its_ranks_warmed_up_before_the_fault(warmed_at, parked):
+    trace = crashed_in_step_3()
+    trace.marks[0].append(Mark("warmed", -1, 2, 20))
+    trace.marks[1] += [Mark("warmed", -1, 0, 11), Mark("warmed", -1, warmed_at, 21)]
+    assert trace.was_parked("crash", 3) == parked
+
+
 def test_calm_steps_leave_out_the_start_and_what_follows_each_crash():
     ends = [0, 3, 8, 10, 11, 12, 17, 19, 21]
     marks = [Mark("done", step, t, 10) for step, t in enumerate(ends)]

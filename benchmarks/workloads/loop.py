@@ -10,7 +10,6 @@ marks = Marks()
 # ruff: noqa: E402 (importing torch is part of a restart, so it comes after the first mark)
 from collections.abc import Iterator
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,8 +26,12 @@ def under_ftsup(job: Job) -> tuple[Trainer, Iterator[int]]:
     trainer = build_trainer(job, supervised.device, supervised.resuming)
     marks.note("built")
     supervised.track(model=trainer.model, optimizer=trainer.optimizer)
-    # Only a hot standby warms up while nobody waits for it.
-    warm_up = partial(trainer.warm_up, brief=job.standby != "hot")
+
+    def warm_up() -> None:
+        # Only a hot standby warms up while nobody waits for it.
+        trainer.warm_up(brief=job.standby != "hot")
+        marks.note("warmed")
+
     return trainer, supervised.steps(job.steps, warmup=warm_up)
 
 
