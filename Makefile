@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The tests start thousands of interpreters, and each would compile ftsup anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint format sim soak soak-busy bench bench-quick
+.PHONY: demo test test-slow lint format sim soak soak-busy soak-hosts bench bench-quick
 
 demo: .venv/.runtime
 	$(BIN)/ftsup demo
@@ -35,6 +35,9 @@ soak: .venv/.dev
 
 soak-busy: .venv/.dev
 	$(BIN)/python -m tests.soak.busy
+
+soak-hosts: .venv/.dev
+	$(BIN)/python -m tests.soak.hosts
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -202,6 +202,8 @@ class Restore(Command):
     last_rollback: int | None = None
     copies: list[Copy] = []
     """All that there are of the snapshot, in a job on several hosts."""
+    replicated_step: int | None = None
+    """The snapshot to keep until a newer one has replicas."""
 
 
 class Arm(Command):

@@ -13,7 +13,7 @@ from ftsup.protocol.launch import Copy, WriterRole
 from ftsup.protocol.manifest import unfinished_name
 from ftsup.supervisor.cluster import wire
 from ftsup.supervisor.cluster.fleet import Answers, Fleet
-from ftsup.supervisor.cluster.snapshots import Scattered, whole_snapshots
+from ftsup.supervisor.cluster.snapshots import Scattered, whole_snapshots, worth_keeping
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.shell.checkpoints import Checkpoints, Write
@@ -95,15 +95,19 @@ class ClusterCheckpoints(Checkpoints):
         def choose(holdings: dict[int, list[Copy]]) -> None:
             by_place = {lineup.index(host): copies for host, copies in holdings.items()}
             whole = [each for each in whole_snapshots(by_place) if self._may_load(order, each.step)]
-            kept, point = wire.KeepOnly(and_leased=self._write is not None), None
-            if whole:
-                newest = whole[-1]
-                kept = wire.KeepOnly(newest.generation, newest.step, kept.and_leased)
-                copies = tuple(itertools.chain(*newest.by_rank))
-                point = inputs.RestorePoint(
-                    "peer" if newest.needs_replicas else "memory", newest.step, (), copies=copies
-                )
-            self.fleet.tell(self.fleet.names, kept)
-            self._settle_on(order, point)
+            kept = worth_keeping(whole)
+            names = tuple((each.generation, each.step) for each in kept)
+            self.fleet.tell(self.fleet.names, wire.KeepOnly(names, self._write is not None))
+            self._settle_on(order, _restore_point(kept[-1], kept[0]) if kept else None)
 
         self._survey(lineup, choose)
+
+
+def _restore_point(newest: Scattered, fallback: Scattered) -> inputs.RestorePoint:
+    return inputs.RestorePoint(
+        "peer" if newest.needs_replicas else "memory",
+        newest.step,
+        (),
+        copies=tuple(itertools.chain(*newest.by_rank)),
+        replicated_step=fallback.step,
+    )

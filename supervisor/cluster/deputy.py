@@ -51,7 +51,7 @@ class Deputy:
         leased = self._pages.lease()
         for copy in self._pages.copies():
             header = header_of(copy)
-            is_kept = (header.generation, header.step) == (kept.generation, kept.step)
+            is_kept = (header.generation, header.step) in kept.snapshots
             if not is_kept and not (kept.and_leased and header.step == leased):
                 self._pages.set_header(copy.row, copy.slot, None)
 

@@ -20,6 +20,18 @@ class Scattered:
     def needs_replicas(self) -> bool:
         return any(copies[0].slot in REPLICA_SLOTS for copies in self.by_rank)
 
+    @property
+    def survives_a_host(self) -> bool:
+        return all(len({copy.host for copy in copies}) > 1 for copies in self.by_rank)
+
+
+def worth_keeping(whole: list[Scattered]) -> list[Scattered]:
+    """The newest, after the newest with replicas: a dying host may crash its ranks first."""
+    if not whole or whole[-1].needs_replicas:
+        return whole[-1:]
+    replicated = [each for each in whole if each.survives_a_host][-1:]
+    return replicated if replicated == whole[-1:] else [*replicated, whole[-1]]
+
 
 def whole_snapshots(holdings: dict[int, list[Copy]]) -> list[Scattered]:
     """Oldest first. Each copy's `host` becomes its key in `holdings`."""

@@ -77,10 +77,10 @@ class Holdings:
 
 @dataclass(frozen=True)
 class KeepOnly:
-    """Drop every snapshot but this one."""
+    """Drop every snapshot but these."""
 
-    generation: int | None = None
-    step: int | None = None
+    snapshots: tuple[tuple[int, int], ...] = ()
+    """Generation and step."""
     and_leased: bool = False
     """Also keep the one that is being written."""
 

@@ -66,25 +66,28 @@ class Hosts:
 
     @property
     def is_in_doubt(self) -> bool:
-        return any(host.overdue for number, host in self.present.items() if number in self.lineup)
+        return any(host.overdue for host in self._in_lineup())
 
     @property
     def outage_s(self) -> float:
         """Of the overdue host in the lineup that has been silent longest."""
-        hosts = [host for number, host in self.present.items() if number in self.lineup]
-        return max((self._out.awake - host.heard_at for host in hosts if host.overdue), default=0.0)
+        overdue = [host for host in self._in_lineup() if host.overdue]
+        return max((self._out.awake - host.heard_at for host in overdue), default=0.0)
+
+    def _in_lineup(self) -> list[Host]:
+        return [self.present[number] for number in self.lineup if number in self.present]
 
     def locate(self, device: int) -> tuple[str, int]:
         return self._names[device // self._per_host], device % self._per_host
 
     def next_lineup(self, without: int | None = None) -> list[int]:
         """Hosts keep their places if they can, so that their shards are where they are needed."""
-        able = [
+        able = {
             number
             for number, host in self.present.items()
             if host.usable and not host.doubted and number != without
-        ]
-        spares = sorted((each for each in able if each not in self.lineup), key=self._seniority)
+        }
+        spares = sorted(able.difference(self.lineup), key=self._seniority)
         lineup = []
         for number in self.lineup:
             stays = number in able

@@ -109,6 +109,7 @@ class RestorePoint:
     state_digest: str | None = None
     copies: tuple[Copy, ...] = ()
     """Of the snapshot, in a job on several hosts."""
+    replicated_step: int | None = None
 
     @property
     def is_snapshot(self) -> bool:

@@ -82,6 +82,10 @@ class Machine:
             case inputs.FromRank():
                 if not self._intake.hear(happened):
                     return out.instructions
+            case inputs.HostHeard() if self.hosts is not None:
+                # There are many of these, and the next tick makes any move that one allows.
+                self.hosts.hear(happened.host)
+                return out.instructions
             case inputs.Begin():
                 self._begin()
             case inputs.Tick():

@@ -12,6 +12,7 @@ from ftsup.supervisor.core.standby import Hints, Standby
 
 # A scheduler's signal reaches all hosts within this. After it, one host's signal was its own.
 _SIGNAL_FOR_ALL_S = 2.0
+_TELL_AFTER_S = 10.0
 # Such a finding stands, whatever has become of a host meanwhile.
 _OF_THE_STATE = ("nan", "spike")
 
@@ -21,7 +22,7 @@ class Membership:
         self._hosts, self._out, self._saver = hosts, parts.out, parts.saver
         self._watch, self._standby, self._ender = parts.watch, standby, ender
         self._signalled: dict[int, tuple[inputs.StopRequested, float]] = {}
-        self._has_started = False
+        self._has_started = self._has_told = False
         self._short_since: float | None = None
         self._enough_since: float | None = None
         self._saving_to_grow = False
@@ -31,8 +32,6 @@ class Membership:
         match news:
             case inputs.HostJoined():
                 hosts.join(news)
-            case inputs.HostHeard():
-                hosts.hear(news.host)
             case inputs.HostRestarted() if news.host in hosts.present:
                 hosts.lose(news.host, "rejoined", "lost touch, and has given up its ranks")
             case inputs.HostSignalled():
@@ -82,12 +81,16 @@ class Membership:
         if self._short_since is None:
             self._short_since = out.awake
             if self._has_started:
+                self._has_told = True
                 out.warn(f"{shortage}; it waits {patience} for another to join")
                 # What memory still holds would go with the next host, or with the allocation.
                 self._saver.finish("hosts", None)
         elif out.awake - self._short_since > limits.join_timeout_s:
             reason = f"{shortage}, and no more came in {patience}"
             self._ender.end(Ending("stopped", EXIT_STOPPED, reason))
+        elif out.awake - self._short_since > _TELL_AFTER_S and not self._has_told:
+            self._has_told = True
+            out.tell(f"{shortage}; it waits {patience} for the others")
 
     def look(self, live: Live, hints: Hints) -> None:
         """Sets the live generation's finding if its hosts are to change."""

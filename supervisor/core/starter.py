@@ -117,6 +117,7 @@ class Starter:
             skipped,
             self.last_rollback,
             list(point.copies),
+            point.replicated_step,
         )
         self._parts.watch.note_progress()
         self._out.emit(do.Send(generation.number, None, order))

@@ -152,6 +152,9 @@ class SimGeneration:
         self.world.after(self.world.jitter(STEP_S), self._finish_step)
 
     def _finish_step(self):
+        self.world.hold_up(self, self._complete_step)
+
+    def _complete_step(self):
         world = self.world
         if not all(rank.runs for rank in self.ranks):
             self.blocked = True

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from ftsup.supervisor.core import diagnosis
+from tests.sim.cluster import HOST_FAULTS, ClusterWorld
 from tests.sim.world import OTHER_FAULTS, RANK_FAULTS, simulate
 
 
@@ -11,6 +12,12 @@ def test_the_core_survives_overlapping_faults():
     happened = [*RANK_FAULTS, *OTHER_FAULTS, "lost", "late", "doubled", "commit"]
     happened += ["incident crash", "incident hang", "incident nan"]
     assert [name for name in happened if counts[name] < 10] == []
+
+
+def test_the_core_survives_hosts_that_come_and_go():
+    counts = sum((simulate(seed, ClusterWorld) for seed in range(100)), Counter())
+    happened = [*HOST_FAULTS, "incident lost_host", "incident resize", "peer", "heard again"]
+    assert [name for name in happened if counts[name] < 3] == []
 
 
 def test_a_seed_replays_exactly():

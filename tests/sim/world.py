@@ -23,27 +23,15 @@ CALM_LIMIT_S = 3000
 
 
 class World:
+    faults = RANK_FAULTS * 2 + OTHER_FAULTS
+    most_generations = 4
+
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
         self.now = 1000.0
         self.total_steps = rng.choice([5, 60, 200])
         self.bad_batch = rng.choice([None, None, rng.randrange(self.total_steps)])
-        self.config = build_config(
-            {
-                "nproc_per_node": rng.choice([1, 2, 4]),
-                "device": rng.choice(["cpu", "cuda"]),
-                "min_ranks": rng.choice([None, 1]),
-                "standby": rng.choice(["hot", "warm", "off"]),
-                "snapshots": rng.choice(["auto", "auto", "off"]),
-                "ckpt_every": rng.choice(["auto", 7, "2s"]),
-                "on_nan": "skip",
-                "max_retries": 1000,
-                "max_save_failures": 1000,
-                "timeouts": dict.fromkeys(
-                    ["startup", "restore", "phase", "save", "exit", "silence"], "20s"
-                ),
-            }
-        )
+        self.config = build_config(self._settings())
         self.calm_at = self.now + rng.choice([10, 60])
         self.fault_every_s = rng.choice([0.3, 2, 8])
         self.loss_rate, self.late_rate, self.double_rate = (
@@ -56,6 +44,23 @@ class World:
         self.next_generation = 0
         self._order = itertools.count()
         self._tickets = itertools.count()
+
+    def _settings(self):
+        rng = self.rng
+        return {
+            "nproc_per_node": rng.choice([1, 2, 4]),
+            "device": rng.choice(["cpu", "cuda"]),
+            "min_ranks": rng.choice([None, 1]),
+            "standby": rng.choice(["hot", "warm", "off"]),
+            "snapshots": rng.choice(["auto", "auto", "off"]),
+            "ckpt_every": rng.choice(["auto", 7, "2s"]),
+            "on_nan": "skip",
+            "max_retries": 1000,
+            "max_save_failures": 1000,
+            "timeouts": dict.fromkeys(
+                ["startup", "restore", "phase", "save", "exit", "silence"], "20s"
+            ),
+        }
 
     # Time and messages.
 
@@ -92,6 +97,10 @@ class World:
 
     def carry(self, generation, rank, happened):
         self._deliver(generation, rank, lambda: self.tell(happened))
+
+    def hold_up(self, generation, action):
+        """On one host, nothing stands between the ranks of a generation."""
+        action()
 
     def tell_after_messages(self, generation, happened):
         if isinstance(happened, inputs.GenerationGone):
@@ -133,7 +142,7 @@ class World:
         self._write, self._break_writer, self._open_saves = None, None, set()
         self._outcome, self._paused_until, self._point = [], 0.0, None
         state.apply(ev.SupervisorStarted(self.now, 1, "", "sim", "host", len(devices), "cpu", ""))
-        self.tell(inputs.Begin())
+        self._begin()
         self.after(self.jitter(1.0), lambda: self.tell(inputs.ForksPrepared()))
         self.after(0.1, self._tick)
         self.after(self.jitter(self.fault_every_s), self._cause_fault)
@@ -149,6 +158,9 @@ class World:
         self.now += 1
         return self._outcome[0]
 
+    def _begin(self):
+        self.tell(inputs.Begin())
+
     def _tick(self):
         if self.now >= self._paused_until:
             self.tell(inputs.Tick())
@@ -158,7 +170,9 @@ class World:
         if self.now >= self.calm_at:
             return
         self.after(self.rng.expovariate(1 / self.fault_every_s), self._cause_fault)
-        kind = self.rng.choice(RANK_FAULTS * 2 + OTHER_FAULTS)
+        self._inflict(self.rng.choice(self.faults))
+
+    def _inflict(self, kind):
         targets = [each for each in self.generations.values() if not each.killed]
         target = self.rng.choice(targets) if targets else None
         self.counts[kind] += 1
@@ -196,7 +210,7 @@ class World:
                 self.state.apply(order.event)
             case do.Spawn():
                 assert order.generation >= self.next_generation, "a generation's number is reused"
-                assert len(self.generations) < 4, "generations pile up"
+                assert len(self.generations) < self.most_generations, "generations pile up"
                 self.next_generation = order.generation + 1
                 self.generations[order.generation] = SimGeneration(self, order)
             case do.Send() if generation:
@@ -321,8 +335,8 @@ class World:
         assert abs(sum(state.time_s().values()) - state.wall_s) < 1e-6
 
 
-def simulate(seed):
-    world = World(seed)
+def simulate(seed, kind=World):
+    world = kind(seed)
     try:
         world.run()
     except Exception as error:

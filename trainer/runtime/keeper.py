@@ -66,7 +66,7 @@ class Keeper:
             return
         self.good_step, memory, mapped = order.step, self._memory, self._slots.mapped()
         if self.replicator is not None:
-            self.replicator.safe_step = order.step
+            self.replicator.safe_step = order.replicated_step
         if order.copies:
             with fetched(
                 order.copies, self._role, self._peers, memory, mapped, self._state

@@ -24,6 +24,8 @@ from ftsup.trainer.state.slots import Slot, with_slack
 # The share of the time in which replicas may compete with the job for the network.
 _DUTY = 0.25
 _UNDECLARED_WAIT_S = 0.25
+# Slower than this, a round is taken for a hang.
+_LEAST_PATIENCE_S, _LEAST_BYTES_PER_S = 30.0, 1e6
 _WAIT_AT_EXIT_S = 10.0
 _NOTHING = Header(-1, -1, 0, 0, 0, 0)
 _CPU = torch.device("cpu")
@@ -80,7 +82,8 @@ class Replicator:
     def wait(self) -> None:
         if not self._idle.wait(_UNDECLARED_WAIT_S):
             # The network has slowed down, which is no hang.
-            with self._agent.phase(PHASE_SAVE):
+            size = max((len(slot.mapping) for slot in list(self._slots.values())), default=0)
+            with self._agent.phase(PHASE_SAVE, _LEAST_PATIENCE_S + size / _LEAST_BYTES_PER_S):
                 self._idle.wait()
 
     def _serve(self) -> None:
