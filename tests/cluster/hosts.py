@@ -18,7 +18,8 @@ class Cluster(Run):
     """The first host that is added coordinates. All that it does stays on loopback."""
 
     def __init__(self, folder):
-        super().__init__(folder)
+        # With one rank on a host torch would use more threads than with two, and round otherwise.
+        super().__init__(folder, env={"OMP_NUM_THREADS": "1"})
         self.words = []
         """The command line that all hosts share."""
         self.supervisors = {}

@@ -55,7 +55,7 @@ def test_the_same_log_saved_another_way(log, form):
 SKIPPED = {
     "skipped the end of the log, which is cut off": LOG + b'{"e":"step","t":18',
     "skipped 1 damaged line, first at line 9": with_line(b'{"e":"step","t":18\n'),
-    "skipped 1 event from a newer ftsup: host_joined": with_line(b'{"e":"host_joined","t":1}\n'),
+    "skipped 1 event from a newer ftsup: moon_rose": with_line(b'{"e":"moon_rose","t":1}\n'),
     "skipped 1 line over 8 MB": with_line(b"x" * (10 << 20) + b"\n"),
 }
 

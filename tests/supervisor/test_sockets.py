@@ -47,7 +47,7 @@ def test_a_message_of_many_frames_is_dropped_whole(connected):
 
 def test_a_resting_socket_is_read_before_whatever_ends_the_rest(connected):
     sockets, rank = connected
-    loop, order = Loop(not_before=0), []
+    loop, order = Loop(now=0), []
     loop.watch(sockets.ranks, lambda: order.extend(each.message for each in sockets.from_ranks()))
     rank.send(packed(msg.Heartbeat(1)))
     assert sockets.ranks.poll(60_000)

@@ -125,9 +125,9 @@ async def test_markup_and_escape_codes_stay_text(tmp_path):
 @in_loop
 async def test_what_the_reader_skipped_is_shown(tmp_path):
     log = tmp_path / "copy.jsonl"
-    log.write_bytes(crash_and_hang().encode() + b'{"e":"host_joined","t":1}\n')
+    log.write_bytes(crash_and_hang().encode() + b'{"e":"moon_rose","t":1}\n')
     async with watch(Replay(log, paused=True)) as viewer:
-        await viewer.sees("skipped 1 event from a newer ftsup: host_joined")
+        await viewer.sees("skipped 1 event from a newer ftsup: moon_rose")
 
 
 @in_loop
