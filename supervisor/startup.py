@@ -41,6 +41,10 @@ class Meeting(msgspec.Struct):
     local_addr: str | None = None
     node_rank: int | None = None
     expected_hosts: int = 1
+    name: str | None = None
+    """Of this host, where its own says nothing."""
+    depot_port: int | None = None
+    """Where hosts share no storage: the coordinator's run directory is served there."""
 
 
 class Startup(msgspec.Struct):

@@ -37,7 +37,7 @@ from ftsup.supervisor.host.memory import available_bytes
 from ftsup.supervisor.host.storage import check_storage
 from ftsup.supervisor.resume import check_resume
 from ftsup.supervisor.source import source_files, source_hashes
-from ftsup.supervisor.startup import Startup, read_history
+from ftsup.supervisor.startup import Meeting, Startup, read_history
 from ftsup.supervisor.store.catalog import is_intact, newest_manifest, scan
 
 _GIVEN_AS_OPTIONS = ("model", "strategy", "steps", "seed", "data")
@@ -53,6 +53,8 @@ class Wishes:
     run_dir: Path | None = None
     notices: list[str] = field(default_factory=list)
     rendezvous: Rendezvous | None = None
+    meeting: Meeting | None = None
+    """In place of a rendezvous, where the platform has dealt the parts."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def prepare(wishes: Wishes) -> Startup | AlreadyFinished:
     if config.builtin:
         config, identity = _plan_training(config, gpus, notices)
     code = source_hashes(source_files(config))
-    meeting = None
+    meeting = wishes.meeting
     if wishes.rendezvous is not None and config.cluster is not None:
         from ftsup.cli.cluster.meeting import meet
 
@@ -80,9 +82,9 @@ def prepare(wishes: Wishes) -> Startup | AlreadyFinished:
         if run and has_past and (finished := _look_back(run, before, config, identity, code, [])):
             return finished
         run, meeting = meet(wishes.rendezvous, config.cluster, run)
-        if run is not None and not meeting.coordinates:
-            read_keys(run)
-            return Startup(str(run.path), config, -1, gpus, identity, code, [], meeting=meeting)
+    if run is not None and meeting is not None and not meeting.coordinates:
+        read_keys(run)
+        return Startup(str(run.path), config, -1, gpus, identity, code, [], meeting=meeting)
     try:
         run = run or _new_run()
         run.path.mkdir(parents=True, exist_ok=True)
@@ -174,7 +176,7 @@ def _settle(
     stored = config_settings(before) if before else {}
     # Each start says anew how many hosts there are.
     stored.pop("cluster", None)
-    if wishes.rendezvous is None:
+    if wishes.rendezvous is None and wishes.meeting is None:
         given.pop("cluster", None)
     train, stored_train = given.get("train"), stored.get("train", {})
     if not has_state and isinstance(train, dict):

@@ -36,7 +36,7 @@ class Coordinator(Supervisor):
         super().__init__(startup)
 
     def _host_name(self) -> str:
-        return addresses.host_name()
+        return self._meeting.name or addresses.host_name()
 
     def _starting_time(self, history: RunState) -> float:
         """The last coordinator had another clock, so the storage's own measures the downtime."""

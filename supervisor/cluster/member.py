@@ -19,7 +19,9 @@ from ftsup.protocol.keys import read_keys
 from ftsup.protocol.rundir import UNTOUCHED_FOR_S, Remote, RunDir
 from ftsup.protocol.units import format_duration
 from ftsup.supervisor.cluster import addresses, wire
+from ftsup.supervisor.cluster.courier import Courier
 from ftsup.supervisor.cluster.deputy import Deputy
+from ftsup.supervisor.cluster.porter import Porter
 from ftsup.supervisor.cluster.traits import traits_of
 from ftsup.supervisor.cluster.uplink import Uplink
 from ftsup.supervisor.core import inputs
@@ -34,6 +36,8 @@ from ftsup.supervisor.startup import Startup, read_history
 # As under torchrun, these are each host's own. All other settings are the coordinator's.
 _OWN_SETTINGS = ("script", "args", "module", "no_python", "cwd", "torchrun")
 _TRIES_TO_JOIN = 3
+# Times `timeouts.host`: a busy disk is slower than a heartbeat.
+_CHUNK_PATIENCE = 6
 _UNANSWERED = (
     "the coordinator at {}, port {}, is alive and has not answered {} tries to join. "
     "Check that all hosts have the same secret, and that no firewall closes that port"
@@ -58,7 +62,8 @@ class Member:
             raise FtsupError("the job ended before this host could join it")
         self._remote: Remote = holder.remote
         self._keys, self._address = read_keys(self._run), addresses.resolve(self._meeting.address)
-        self._name, self._identity = addresses.host_name(), secrets.token_hex(16)
+        self._name = self._meeting.name or addresses.host_name()
+        self._identity = secrets.token_hex(16)
         self._timeout_s = startup.config.timeouts.seconds("host")
         self._loop = Loop(time.time())
         StopSignals(self._loop, self._signalled)
@@ -140,7 +145,7 @@ class Member:
         if self._node is None:
             own = {name: getattr(self._startup.config, name) for name in _OWN_SETTINGS}
             self._node = self._make_node(replace(welcome.config, **own))
-            self._deputy = Deputy(self._node, self._report)
+            self._deputy = self._make_deputy(self._node)
         self._node.generations.rename_host(self._name)
 
     def _make_node(self, config: RunConfig) -> Node:
@@ -151,6 +156,13 @@ class Member:
         own = own if local_addr is None else addresses.resolve(local_addr)
         addresses.use_address(node.network, own, addresses.is_chosen(self._meeting))
         return node
+
+    def _make_deputy(self, node: Node) -> Deputy:
+        if self._meeting.depot_port is None:
+            return Deputy(node, self._report)
+        place = self._address, self._meeting.depot_port
+        courier = Courier(self._run, self._keys, place, _CHUNK_PATIENCE * self._timeout_s)
+        return Porter(node, self._report, courier)
 
     def _report(self, report: wire.Report) -> None:
         if self._uplink is None or not self._is_in:

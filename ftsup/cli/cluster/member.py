@@ -27,7 +27,9 @@ _REFRESH_S = 0.1
 _LAST_LINES_S = 5.0
 
 
-def serve_here(startup: Startup, as_json: bool) -> int:
+def serve_here(
+    startup: Startup, as_json: bool, on_end: Callable[[str], object] = lambda reason: None
+) -> int:
     run, config = RunDir(Path(startup.run_dir)), startup.config
     echo = None if as_json or config.builtin else RankEcho(run, config)
     jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -58,6 +60,7 @@ def serve_here(startup: Startup, as_json: bool) -> int:
     display = threading.Thread(target=show, daemon=True)
     display.start()
     code, reason = member.run()
+    on_end(reason)
     follow(-1, [])
     jobs.put(None if code == EXIT_USAGE else lambda: say(reason))
     jobs.put(None)
