@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # All that follows SCRIPT goes to it untouched.
 CONTEXT = {"allow_interspersed_args": False}
-_FLAGS_KEY = "ftsup.torchrun"
+FLAGS_KEY = "ftsup.torchrun"
 
 
 class Command(TyperCommand):
@@ -27,7 +27,7 @@ class Command(TyperCommand):
         for each in self.get_params(ctx):
             names = [*each.opts, *each.secondary_opts]
             (switches if getattr(each, "is_flag", False) else valued).extend(names)
-        ctx.meta[_FLAGS_KEY], args = torchrun.take_flags(args, switches, valued)
+        ctx.meta[FLAGS_KEY], args = torchrun.take_flags(args, switches, valued)
         return super().parse_args(ctx, args)
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
@@ -147,7 +147,7 @@ def launching_command(act: "Callable[[Wishes, bool], int]") -> Callable[..., Non
         settings = {name: value for name, value in settings.items() if value is not False}
         if script:
             settings |= {"script": script[0], "args": script[1:]}
-        flags = context.meta.get(_FLAGS_KEY, {})
+        flags = context.meta.get(FLAGS_KEY, {})
         notices, rendezvous = torchrun.apply_flags(settings, flags, os.environ)
         raise typer.Exit(act(Wishes(settings, config, run_dir, notices, rendezvous), as_json))
 

@@ -1,6 +1,7 @@
 """A job as Modal's own objects. Building them needs no service; `launch` does."""
 
 import io
+import secrets
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from ftsup.supervisor.modal.relay import Orders
 from ftsup.supervisor.modal.service import list_folder, open_relay
 
 _DOWNLOAD_TIMEOUT_S = 4 * 3600
+# libibverbs and libmlx5. The CUDA runtime, which RDMA needs too, comes with torch.
+RDMA_PACKAGES = ("libibverbs1", "ibverbs-providers")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ def build(job: Job, code: Folder | None) -> Deployment:
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     # torch.compile needs the compilers.
     image = modal.Image.debian_slim(python).apt_install("gcc", "g++").pip_install(dependencies())
+    if resources.rdma:
+        image = image.apt_install(*RDMA_PACKAGES)
     if options.pip:
         image = image.pip_install(options.pip)
     # Last, so that a change of code rebuilds nothing.
@@ -62,16 +67,21 @@ def build(job: Job, code: Folder | None) -> Deployment:
         # A retry in the same container would find old processes, and an old view of the Volume.
         "single_use_containers": True,
     }
+    function: Any = entry.train
+    if resources.nodes > 1:
+        function = modal.clustered(size=resources.nodes, rdma=resources.rdma)(
+            entry.train_in_cluster
+        )
     train = app.function(
         gpu=resources.gpu,
         cpu=resources.cpu,
         memory=resources.memory_mib,
         timeout=resources.timeout_s,
         retries=retries,
-        max_containers=1,
+        max_containers=resources.nodes,
         volumes=volumes,
         **shared,
-    )(entry.train)
+    )(function)
     fetch_data = app.function(
         cpu=2.0,
         memory=4096,
@@ -109,7 +119,8 @@ def launch(job: Job, code: Folder | None, say: Callable[[str], None]) -> str:
             say(fetched.reason)
         # Before the call, or its container would take the last launch's orders for newer ones.
         relay.give_orders(Orders(job.launch))
-        call: str = deployment.train.spawn(text).object_id
+        arguments = [text, secrets.token_bytes(32)] if job.resources.nodes > 1 else [text]
+        call: str = deployment.train.spawn(*arguments).object_id
         relay.give_orders(Orders(job.launch, call))
         return call
     # `run` swallows a Ctrl-C.

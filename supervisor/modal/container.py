@@ -17,7 +17,9 @@ from ftsup.protocol.fold import RunState
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.text import count
 from ftsup.supervisor.modal import limits, restore
+from ftsup.supervisor.modal.cluster import Place
 from ftsup.supervisor.modal.copier import Copier
+from ftsup.supervisor.modal.head import Head
 from ftsup.supervisor.modal.job import LOCAL, RUNS_MOUNT, Job, Outcome, in_container
 from ftsup.supervisor.modal.keeper import Keeper
 from ftsup.supervisor.modal.liaison import Liaison
@@ -25,7 +27,13 @@ from ftsup.supervisor.modal.record import Record, Tally
 from ftsup.supervisor.modal.relay import STOPPED_BY_USER, Relay
 from ftsup.supervisor.modal.resources import working_s
 from ftsup.supervisor.modal.shelf import MountedShelf
-from ftsup.supervisor.modal.supervised import Briefing, Supervised, compile_cache, refusal_file
+from ftsup.supervisor.modal.supervised import (
+    Briefing,
+    Supervised,
+    compile_cache,
+    how_it_ended,
+    refusal_file,
+)
 from ftsup.supervisor.startup import Succession
 
 _POLL_S = 0.05
@@ -34,8 +42,12 @@ _SUPERSEDED = Outcome("stopped", EXIT_STOPPED, "another container has taken the 
 
 
 class Container:
-    def __init__(self, job: Job, commit: Callable[[], object], relay: Relay) -> None:
-        self._job, self._commit, self._relay = job, commit, relay
+    def __init__(
+        self, job: Job, commit: Callable[[], object], relay: Relay, place: Place | None = None
+    ) -> None:
+        """With a `place` it is the head of a cluster, which counts as one container."""
+        self._job, self._commit, self._relay, self._place = job, commit, relay, place
+        self._head: Head | None = None
         self._began = time.monotonic()
         self._shelf = MountedShelf(in_container(RUNS_MOUNT) / job.name)
         self._run = RunDir(in_container(LOCAL) / "runs" / job.name)
@@ -52,6 +64,18 @@ class Container:
 
     def live(self, prepare_data: Callable[[], object]) -> Outcome | str:
         """Returns how the run has ended, or why another container must go on with it."""
+        if self._place is None:
+            return self._live(prepare_data)
+        self._place.write_secret()
+        self._head = Head(self._place, self._run, self._job.host_timeout_s, self.leave)
+        ending: Outcome | str = "the head of the cluster has failed"
+        try:
+            ending = self._live(prepare_data)
+        finally:
+            self._head.close(ending)
+        return ending
+
+    def _live(self, prepare_data: Callable[[], object]) -> Outcome | str:
         job, run, records = self._job, self._run, self._shelf.records()
         last = records[0] if records and records[0].job.launch == job.launch else None
         if last is not None and last.outcome is not None:
@@ -153,14 +177,30 @@ class Container:
             max(history.restarts - self._tally.restarts_before, 0),
             limits.loss(last.tally) if last is not None and has_run else None,
         )
-        injections = len(history.injections)
+        injections, head, lost = len(history.injections), self._head, None
+        meeting = self._place.meeting if self._place else None
         if not supervised.start(
-            Briefing(str(run.path), self._job.settings, succession, restored.notices)
+            Briefing(str(run.path), self._job.settings, succession, restored.notices, meeting)
         ):
             return None
+
+        def ended() -> ev.RunEnded | None:
+            return history.ended if history.started is not before else None
+
+        def is_struck() -> bool:
+            return any(fault.kind == "container" for fault in history.injections[injections:])
+
         try:
             while (code := supervised.wait(_POLL_S)) is None:
+                # Before the log is read, which has the run's end before any member is dismissed.
+                loss = head.loss() if head and lost is None else None
                 copier.follow()
+                if loss is not None and ended() is None:
+                    lost, why = loss
+                    if is_struck():
+                        supervised.kill()
+                    else:
+                        self.leave(limits.FAULTY, f"the cluster was given up, as {why}")
                 if not self._superseded:
                     copier.work()
         finally:
@@ -168,18 +208,22 @@ class Container:
         if self._superseded:
             return None
         copier.follow()
-        if any(fault.kind == "container" for fault in history.injections[injections:]):
-            self._die(keeper, liaison)
+        if is_struck():
+            self._die(keeper, liaison, lost)
+        if head is not None and ended() is not None and not copier.hurried:
+            head.wait_for_logs()
         copier.finish()
         if copier.given_up is not None:
             return Outcome("failed", EXIT_FAILED, copier.given_up)
-        return self._judge(code, history.ended if history.started is not before else None)
+        return self._judge(code, ended())
 
-    def _die(self, keeper: Keeper, liaison: Liaison) -> None:
-        """The injected loss of the container. Only the log is kept, so that it strikes once."""
+    def _die(self, keeper: Keeper, liaison: Liaison, node: int | None) -> None:
+        """The injected loss of a container. Only the log is kept, so that it strikes once."""
         with suppress(Exception):
             keeper.save(self._tally_now())
         liaison.close()
+        if self._head is not None and node is not None:
+            self._head.destroy(node)
         os.kill(os.getpid(), signal.SIGKILL)
 
     def _judge(self, code: int, ended: ev.RunEnded | None) -> Outcome | None:
@@ -191,8 +235,7 @@ class Container:
             return Outcome("failed", code, refusal_file(self._run).read_text())
         if self._supervised.leaving is None:
             # Unasked, a supervisor stops when a GPU has failed. Another container may be well.
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            problem = f"stopped: {ended.reason}" if ended else how
+            problem = f"stopped: {ended.reason}" if ended else how_it_ended(code)
             self.leave(limits.FAULTY, f"the container was given up, as its supervisor {problem}")
         return None
 

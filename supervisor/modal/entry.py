@@ -1,4 +1,4 @@
-"""The two functions that Modal calls. They take and return JSON."""
+"""The functions that Modal calls. They take and return JSON."""
 
 import signal
 import threading
@@ -12,10 +12,12 @@ from modal.exception import InputCancellation
 from ftsup.protocol.errors import EXIT_FINISHED, FtsupError
 from ftsup.protocol.text import count
 from ftsup.supervisor.modal import limits
+from ftsup.supervisor.modal.cluster import HEAD, Place
 from ftsup.supervisor.modal.container import Container
 from ftsup.supervisor.modal.job import DATA_VOLUME, RUNS_VOLUME, Job, Outcome
 from ftsup.supervisor.modal.service import open_relay
 from ftsup.supervisor.modal.shards import ensure_shards, link_shards
+from ftsup.supervisor.modal.worker import Worker
 
 # Modal kills the container 30 s after its warning.
 _NOTICE_S = 28.0
@@ -38,7 +40,21 @@ def fetch_data(job_json: bytes) -> bytes:
 
 def train(job_json: bytes) -> bytes:
     job = msgspec.json.decode(job_json, type=Job)
-    container = Container(job, modal.Volume.from_name(RUNS_VOLUME).commit, open_relay(job.name))
+    return _train(job, _holder_of_the_run(job))
+
+
+def train_in_cluster(job_json: bytes, secret: bytes) -> bytes:
+    """In every container. The secret comes apart from the job, which is stored."""
+    job, cluster = msgspec.json.decode(job_json, type=Job), modal.Cluster.from_context()
+    place = Place.of(cluster.container_rank(), cluster.container_ips(), cluster.object_id, secret)
+    return _train(job, _holder_of_the_run(job, place) if place.node == HEAD else Worker(job, place))
+
+
+def _holder_of_the_run(job: Job, place: Place | None = None) -> Container:
+    return Container(job, modal.Volume.from_name(RUNS_VOLUME).commit, open_relay(job.name), place)
+
+
+def _train(job: Job, container: Container | Worker) -> bytes:
     result: Future[Outcome | str] = Future()
 
     def prepare_data() -> None:
@@ -76,7 +92,9 @@ def train(job_json: bytes) -> bytes:
     return msgspec.json.encode(ending)
 
 
-def _leave(container: Container, result: "Future[Outcome | str]", why: str, reason: str) -> None:
+def _leave(
+    container: Container | Worker, result: "Future[Outcome | str]", why: str, reason: str
+) -> None:
     deadline = time.monotonic() + _NOTICE_S
     # A second warning must not cut the save short.
     for number in (signal.SIGINT, signal.SIGTERM):

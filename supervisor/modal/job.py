@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from ftsup.protocol.config import build_config
+
 RUNS_VOLUME, DATA_VOLUME = "ftsup-runs", "ftsup-data"
 RUNS_MOUNT, DATA_MOUNT = "/ftsup/runs", "/ftsup/data"
 LOCAL = "/ftsup/local"
@@ -22,6 +24,8 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The options that only `ftsup modal start` has, as they were given."""
 
     gpu: str | None = None
+    nnodes: int = 1
+    rdma: bool = False
     cpu: float | None = None
     memory: float | None = None
     shards: int | None = None
@@ -42,6 +46,9 @@ class Resources(msgspec.Struct, kw_only=True):
     timeout_s: int
     retries: int
     """Modal's own count, which each handover to a new container draws on."""
+    nodes: int = 1
+    """Containers at a time, each with the above."""
+    rdma: bool = False
 
 
 class Job(msgspec.Struct, kw_only=True):
@@ -59,6 +66,10 @@ class Job(msgspec.Struct, kw_only=True):
     code: dict[str, str] = {}
     time_limit: str | None = None
     """For all containers together."""
+
+    @property
+    def host_timeout_s(self) -> float:
+        return build_config(self.settings).timeouts.seconds("host")
 
 
 class Outcome(msgspec.Struct):

@@ -75,7 +75,7 @@ class Keeper:
         record.log = self._extend_log(record)
         with suppress(FileNotFoundError):
             record.config = self._run.config.read_text()
-        output = bundles.list_files(self._run.logs, _OUTPUT_FILES)
+        output = bundles.list_files(self._run.logs, _OUTPUT_FILES * record.job.resources.nodes)
         if output != self._output:
             others = [blob for blob in record.output if _writer(blob.path) != record.container]
             newest = self._bundle(record, "output", self._run.logs, output, _OUTPUT_BYTES)

@@ -5,7 +5,7 @@ import math
 
 from ftsup.protocol.config import RunConfig
 from ftsup.protocol.errors import UsageError
-from ftsup.protocol.snapshot import SLOTS
+from ftsup.protocol.snapshot import REPLICA_SLOTS, SLOTS, SLOTS_ACROSS_HOSTS
 from ftsup.protocol.units import parse_duration
 from ftsup.supervisor.host.memory import USABLE_SHARE
 from ftsup.supervisor.modal.job import Options, Resources
@@ -25,6 +25,8 @@ GPUS = {
     "H200": (141, 8),
     "B200": (180, 8),
 }
+_WITH_RDMA = ("H100", "H100!", "H200", "B200")
+_MOST_NODES = 32
 _GIB = 1 << 30
 _PROCESS_GIB = 4
 _MOST_BY_DEFAULT_GIB = 256
@@ -45,8 +47,27 @@ def gpu_type(spelled: str) -> str:
 def check_gpu_count(gpu: str, wanted: int) -> None:
     if wanted > (most := GPUS[gpu][1]):
         raise UsageError(
-            f"a Modal container has at most {most} {gpu} GPUs, and ftsup uses one container; "
-            f"ask for --gpus {most} or fewer, not {wanted}"
+            f"a Modal container has at most {most} {gpu} GPUs; ask for --gpus {most} or fewer, "
+            f"not {wanted}, and for more containers with --nnodes"
+        )
+
+
+def check_cluster(options: Options, config: RunConfig) -> None:
+    gpu = options.gpu
+    if options.nnodes > _MOST_NODES:
+        raise UsageError(f"a Modal cluster has at most {_MOST_NODES} containers; lower --nnodes")
+    if gpu is None:
+        raise UsageError("Modal has no clusters without GPUs; give --gpu, or drop --nnodes")
+    if config.spares:
+        raise UsageError("in a cluster a broken GPU costs its whole container; drop spares")
+    if config.nproc_per_node != (whole := GPUS[gpu][1]):
+        raise UsageError(
+            f"each container of a Modal cluster must take all {whole} {gpu} GPUs of its host; "
+            f"pass --gpus {whole}, which counts for each container"
+        )
+    if options.rdma and gpu not in _WITH_RDMA:
+        raise UsageError(
+            f"Modal has RDMA for {', '.join(_WITH_RDMA)}, and not for {gpu}; pass --no-rdma"
         )
 
 
@@ -65,6 +86,8 @@ def choose_resources(options: Options, config: RunConfig, state_bytes: int | Non
     devices = ranks + (config.spares or 0)
     if gpu is not None:
         check_gpu_count(gpu, devices)
+    if options.nnodes > 1:
+        check_cluster(options, config)
     return Resources(
         gpu=None if gpu is None else f"{gpu}:{devices}",
         # Beside each rank's loop runs its snapshot; the supervisor and the writer need a core each.
@@ -72,6 +95,8 @@ def choose_resources(options: Options, config: RunConfig, state_bytes: int | Non
         memory_mib=math.ceil(1024 * (options.memory or _memory_gib(config, gpu, state_bytes))),
         timeout_s=int(timeout_s),
         retries=max(_SAFE_RETRIES, min(handovers + options.container_retries, _MOST_RETRIES)),
+        nodes=options.nnodes,
+        rdma=options.rdma,
     )
 
 
@@ -81,13 +106,16 @@ def working_s(timeout_s: float) -> float:
 
 
 def _memory_gib(config: RunConfig, gpu: str | None, state_bytes: int | None) -> int:
-    ranks = config.nproc_per_node
+    ranks, nodes = config.nproc_per_node, config.world_size // config.nproc_per_node
+    slots = SLOTS if nodes == 1 else SLOTS_ACROSS_HOSTS + len(REPLICA_SLOTS)
     # The ranks, their standbys, and the helpers.
     processes_gib = _PROCESS_GIB * (ranks * (2 if config.standby == "hot" else 1) + 1)
     if state_bytes is None:
-        # State is commonly a fifth of a GPU's memory, and takes five times its size here.
-        guess_gib = ranks * (GPUS[gpu][0] if gpu else _PROCESS_GIB)
+        # State is commonly a fifth of a GPU's memory, and takes five times its size in three slots.
+        guess_gib = ranks * (GPUS[gpu][0] if gpu else _PROCESS_GIB) * slots // SLOTS
         return min(processes_gib + guess_gib, _MOST_BY_DEFAULT_GIB)
     # Each rank builds the weights, a third of the state, on the host. The writer needs a copy.
-    copies = SLOTS / USABLE_SHARE + 1 + (ranks / 3 if gpu else 2 * ranks)
+    copies = (slots / USABLE_SHARE + 1) / nodes + (ranks / 3 if gpu else 2 * ranks)
+    # A restore brings in the other nodes' shares.
+    copies += (nodes - 1) / nodes
     return processes_gib + math.ceil(copies * state_bytes / _GIB)

@@ -16,7 +16,7 @@ from ftsup.protocol.rundir import RunDir
 from ftsup.supervisor.modal.job import LOCAL, WORK, in_container
 from ftsup.supervisor.modal.limits import STOP
 from ftsup.supervisor.shell.children import python_command
-from ftsup.supervisor.startup import Succession
+from ftsup.supervisor.startup import Meeting, Succession
 
 _INSIDE = "ftsup.cli.modal.inside"
 
@@ -26,13 +26,19 @@ class Briefing(msgspec.Struct):
 
     run_dir: str
     settings: dict[str, Any]
-    succession: Succession
+    succession: Succession | None
+    """None on a node that does not hold the run."""
     notices: list[str]
+    meeting: Meeting | None = None
 
 
 def refusal_file(run: RunDir) -> Path:
-    """Where the child says why it would not start."""
+    """Where the child says why it would not start, or a member why it has left."""
     return run.path / ".refusal"
+
+
+def how_it_ended(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 
 
 def compile_cache() -> Path:

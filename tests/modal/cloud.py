@@ -14,6 +14,10 @@ from tests.modal.standin.modal._storage import kill_container
 STANDIN = Path(__file__).parent / "standin"
 
 
+def _suffix(node):
+    return f"-node-{node}" if node else ""
+
+
 class Cloud(Run):
     """`dir` is the laptop's copy of the run."""
 
@@ -28,7 +32,10 @@ class Cloud(Run):
         super().__init__(Path(folder, "laptop"), MIRRORS / name, ours | (env or {}))
         self.shelf = MountedShelf(self.home / "volume" / "ftsup-runs" / name)
         # The run directory in whichever container is there now.
-        self.inside = Run(self.home, f"root/ftsup/local/runs/{name}")
+        self.inside = self.node(0)
+
+    def node(self, node):
+        return Run(self.home, f"root{_suffix(node)}/ftsup/local/runs/{self.name}")
 
     def modal(self, *args, code=0):
         return self.ftsup("modal", *args, code=code)
@@ -61,22 +68,23 @@ class Cloud(Run):
     def wait_for_the_end(self):
         wait_until(self.is_over, "the call to end")
         assert not (self.home / "open-files").exists(), "a commit met an open file"
+        assert not (self.home / "second-writer").exists(), "a second node wrote to a Volume"
         return self.status()
 
-    def endings(self):
-        """How each container of the latest call ended."""
+    def endings(self, key="ending"):
+        """How each container or cluster of the latest call ended; by `rank`, where it failed."""
         with suppress(FileNotFoundError):
             lines = (self.call / "containers.jsonl").read_text().splitlines()
-            return [json.loads(line)["ending"] for line in lines]
+            return [json.loads(line)[key] for line in lines]
         return []
 
-    def container(self, number=None):
+    def container(self, number=None, node=0):
         """Waits for that container of the latest call. Returns its number, pid and token."""
 
         def found():
             assert not self.is_over(), f"the call ended first{self.logs()}"
             with suppress(FileNotFoundError):
-                present = json.loads((self.call / "container").read_text())
+                present = json.loads((self.call / f"container{_suffix(node)}").read_text())
                 return present if number in (None, present[0]) else None
 
         return wait_until(found, f"container {number}")
@@ -105,11 +113,11 @@ class Cloud(Run):
 
         return wait_until(found, f"{kind} in container {container}")[0]
 
-    def kill(self):
-        kill_container(self.container()[2])
+    def kill(self, node=0):
+        kill_container(self.container(node=node)[2])
 
-    def preempt(self):
-        os.kill(self.container()[1], signal.SIGINT)
+    def preempt(self, node=0):
+        os.kill(self.container(node=node)[1], signal.SIGINT)
 
     def logs(self):
         texts = [path.read_text(errors="replace")[-3000:] for path in self.home.glob("calls/*/log")]

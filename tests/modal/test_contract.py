@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 import modal
+import modal._cluster
 import modal.config
+import msgspec
 import pytest
 from modal.mount import _MountDir
 
@@ -97,6 +99,38 @@ def test_resources_follow_the_model_and_the_time_limit():
     assert plan({}, large).job.time_limit == "20d"
 
 
+def test_a_cluster_as_modals_own_objects():
+    wanted = {"gpus": 8, "model": "gpt2-xl", "strategy": "fsdp2", "faults": ["container:31@5"]}
+    job = plan(wanted, gpu="H100", nnodes="4", rdma=True).job
+    built = app.build(job, None)
+    train = built.train.info()
+    assert (train.cluster_info.size, train.cluster_info.rdma) == (4, True)
+    assert [tuple(each) for each in train.gpus] == [("H100", 8)] and train.single_use_containers
+    assert built.fetch_data.info().cluster_info is None
+    assert train.memory_mib * 2**20 * USABLE_SHARE > (6 / 4 + 1) * 12 * 1.55e9
+    assert entry.train_in_cluster.__qualname__ == "train_in_cluster"
+    # A resume keeps its size, unless it is told another.
+    assert plan({}, job).job.resources == job.resources
+    halved = plan({"faults": []}, job, nnodes="2:2")
+    assert halved.config.world_size == 16
+    assert halved.job.resources.memory_mib > job.resources.memory_mib
+    alone = plan({"faults": []}, job, nnodes="1").job
+    assert "cluster" not in alone.settings and not alone.resources.rdma
+    assert app.build(alone, None).train.info().cluster_info is None
+
+
+def test_a_container_learns_its_place_from_the_real_client(monkeypatch):
+    context = modal._cluster.ClusterContext(1, "cu-1", ["fdaa::1", "fdaa::2"], [], [])
+    monkeypatch.setattr(modal._cluster, "current_cluster_context", context)
+    monkeypatch.setattr(entry, "Worker", lambda job, place: place)
+    monkeypatch.setattr(entry, "_train", lambda job, place: place)
+    job = msgspec.json.encode(plan({"gpus": 8}, gpu="H100", nnodes="2").job)
+    place = entry.train_in_cluster(job, b"s" * 32)
+    assert (place.node, place.meeting.address, place.meeting.coordinates) == (1, "fdaa::1", False)
+    context.cluster_id = "cu-2"
+    assert entry.train_in_cluster(job, b"s" * 32).keys != place.keys
+
+
 def test_the_image_has_all_of_ftsup_and_none_of_the_users_secrets(tmp_path):
     files = set().union(*map(sent, contents.ftsup_folders()))
     home = Path(ftsup.__file__).parent
@@ -131,6 +165,7 @@ def test_the_stand_in_takes_only_what_the_real_client_takes():
     pairs += [(standin.config.Config, modal.config.Config)]
     names = (
         "App",
+        "Cluster",
         "Dict",
         "Function",
         "FunctionCall",
@@ -143,7 +178,7 @@ def test_the_stand_in_takes_only_what_the_real_client_takes():
     pairs += [(getattr(standin, name), getattr(modal, name)) for name in names]
     checked = 0
     for fake, real in pairs:
-        methods = [name for name in dir(fake) if not name.startswith("_")]
+        methods = [name for name in dir(fake) if name[0] != "_" and callable(getattr(fake, name))]
         for name in methods + ["__init__"] * (fake in (standin.App, standin.Retries)):
             ours, theirs = (
                 [
@@ -160,7 +195,11 @@ def test_the_stand_in_takes_only_what_the_real_client_takes():
             required = [p for p in theirs if p.default is p.empty and "VAR" not in p.kind.name]
             assert {p.name for p in required} <= {p.name for p in ours}, (fake, name)
             checked += 1
-    assert checked >= 28
+    assert checked >= 31 and hasattr(modal.Cluster, "object_id")
+    ours, theirs = (inspect.signature(each.clustered).parameters for each in (standin, modal))
+    assert [(p.name, p.kind, p.default) for p in ours.values()] == [
+        (p.name, p.kind, p.default) for p in theirs.values()
+    ]
     for name, fake in inspect.getmembers(standin.exception, inspect.isclass):
         real = getattr(modal.exception, name)
         for kind in (Exception, TimeoutError, ConnectionError):
@@ -176,6 +215,10 @@ def test_a_dry_run_needs_no_credentials_and_leaves_nothing(command, tmp_path):
     assert "L40S:4, 10 cores" in command("start", *STUDY, "--dry-run")
     shown = json.loads(command("start", *STUDY, "--steps", "200", "--dry-run", "--json"))
     assert (shown["gpu"], shown["retries"], len(shown["shards"])) == ("L40S:4", 10, 3)
+    cluster = ("start", "--gpu", "H100", "--gpus", "8", "--nnodes", "2", "--rdma", "--dry-run")
+    assert "on 16 ranks\ncluster     2 containers, with RDMA" in command(*cluster)
+    shown = json.loads(command(*cluster, "--json"))
+    assert (shown["gpu"], shown["nodes"], shown["rdma"]) == ("H100:8", 2, True)
     assert not list(tmp_path.iterdir())
     config = Path(ftsup.__file__).parent.parent / "configs" / "gpt2-124m-fsdp2.toml"
     assert "FineWeb-edu, 1 " in command(
@@ -198,6 +241,16 @@ def test_a_missing_extra_and_missing_credentials(command, monkeypatch):
         ("--gpu A10 --gpus 8", "at most 4 A10"),
         ("--gpu H100 --gpus 99", "at most 8 H100"),
         ("--gpu H100 --gpus 0", "a number from 1"),
+        ("--device cpu --nnodes 2", "no clusters without GPUs"),
+        ("--gpu H100 --gpus 4 --nnodes 2", "pass --gpus 8"),
+        ("--gpu H100 --gpus 8 --nnodes 2:4", "a fixed size"),
+        ("--gpu H100 --gpus 8 --nnodes 0", "a number of containers"),
+        ("--gpu H100 --gpus 8 --nnodes 64", "at most 32"),
+        ("--gpu H100 --gpus 8 --nnode 2", "spelled out"),
+        ("--gpu H100 --gpus 8 --nnodes 2 --node-rank 1", "drop --node-rank"),
+        ("--gpu H100 --gpus 8 --nnodes 2 --fault crash:16@1", "no rank 16"),
+        ("--gpu H100 --gpus 8 --rdma", "add --nnodes"),
+        ("--gpu L40S --gpus 8 --nnodes 2 --rdma", "not for L40S"),
         ("--gpus 2", "say which GPU"),
         ("--gpu T4 --device cpu", "idle"),
         ("--gpu T4 --model gpt3", "choose one of tiny"),

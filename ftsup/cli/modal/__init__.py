@@ -27,14 +27,26 @@ NameArgument = Annotated[
 _NOT_ON_MODAL = ("run_dir", "tensorboard", "prometheus")
 
 
+class _Start(launch.Command):
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        formatter.write_paragraph()
+        formatter.write_text(
+            "torchrun's other flags and its PET_* variables work too, but for those of a "
+            "rendezvous: Modal numbers the containers of a cluster itself."
+        )
+
+
 def _with_usual_options(own: Callable[..., None]) -> Callable[..., None]:
     """A command with the options of `own`, and those of `ftsup start`."""
     added = inspect.signature(own).parameters
 
     def command(**options: Any) -> None:
+        from ftsup.cli.modal.planning import refuse_rendezvous
         from ftsup.cli.modal.starting import start_on_modal
 
         given = {name: options.pop(name) for name in added}
+        if given["nnodes"] not in (None, "1"):
+            refuse_rendezvous(options["context"].meta.get(launch.FLAGS_KEY, {}))
         launch.launching_command(lambda *usual: start_on_modal(*usual, **given))(**options)
 
     usual = inspect.signature(launch.start).parameters
@@ -46,11 +58,18 @@ def _with_usual_options(own: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@app.command("start", cls=launch.Command, context_settings=launch.CONTEXT)
+@app.command("start", cls=_Start, context_settings=launch.CONTEXT)
 @_with_usual_options
 def start(
     gpu: Annotated[
         str | None, option("--gpu", metavar="TYPE", help="As in L40S, A100-80GB or H100.")
+    ] = None,
+    nnodes: Annotated[
+        str | None,
+        option(metavar="N", help="Containers in a cluster, each a whole host. [default: 1]"),
+    ] = None,
+    rdma: Annotated[
+        bool | None, option("--rdma/--no-rdma", help="Between a cluster's GPUs. [default: no]")
     ] = None,
     name: Annotated[
         str | None,
@@ -94,7 +113,7 @@ def start(
         option("--volume", metavar="NAME:/PATH", help="Mount a Volume of yours. Repeatable."),
     ] = None,
 ) -> None:
-    """Start a supervised job in a container on Modal, and return once it trains."""
+    """Start a supervised job in a container or a cluster on Modal, and return once it trains."""
 
 
 @app.command()

@@ -43,7 +43,7 @@ def recipe_of(config: RunConfig) -> Recipe:
         train = replace(train, model=pretrained if pretrained in PRESETS else "gpt2")
     train = fill_defaults(train, "cuda" if config.device == "cuda" else "cpu")
     recipe = Recipe.of(replace(train, vocab_size=train.vocab_size or GPT2_VOCAB_SIZE))
-    check_world_size(recipe, config.nproc_per_node)
+    check_world_size(recipe, config.world_size)
     return recipe
 
 

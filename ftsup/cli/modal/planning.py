@@ -3,14 +3,17 @@
 import os
 import re
 import secrets
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import msgspec
 
+from ftsup.cli.cluster import flags
 from ftsup.cli.modal import data
 from ftsup.cli.prepare import Wishes, check_settings, given_settings, refuse_trainer_settings
+from ftsup.cli.torchrun import spelled
 from ftsup.protocol.config import RunConfig, build_config, merge
 from ftsup.protocol.errors import UsageError
 from ftsup.supervisor.modal.contents import Folder, code_folder
@@ -40,6 +43,8 @@ def read_options(given: dict[str, Any]) -> dict[str, Any]:
         options["gpu"] = gpu_type(name)
         if colon:
             raise UsageError(f"give the number of GPUs apart: --gpu {name} --gpus {number or 'N'}")
+    if "nnodes" in options:
+        options["nnodes"] = _nodes(options["nnodes"])
     for name, most in (("cpu", 1024), ("memory", 16384)):
         if not 0.125 <= options.get(name, 1) <= most:
             raise UsageError(f"--{name} takes a number from 0.125 to {most}; got {options[name]}")
@@ -53,6 +58,25 @@ def read_options(given: dict[str, Any]) -> dict[str, Any]:
         if not re.fullmatch(_OBJECT_NAME, secret):
             raise UsageError("--secret takes the name of a Modal Secret; see `modal secret list`")
     return options
+
+
+def refuse_rendezvous(given_flags: Collection[str]) -> None:
+    if names := [name for name in (*flags.FLAGS, "node_rank", "standalone") if name in given_flags]:
+        raise UsageError(
+            "Modal numbers a cluster's containers and gives them their addresses; "
+            f"drop {', '.join(map(spelled, names))}"
+        )
+
+
+def _nodes(text: str) -> int:
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,3})(?::([0-9]+))?", text.strip())):
+        raise UsageError(f"--nnodes takes a number of containers, from 1; got {text!r}")
+    if match[2] not in (None, match[1]):
+        raise UsageError(
+            "a Modal cluster has a fixed size: a lost container ends all of it, and a new one "
+            f"resumes from the durable checkpoint. Give --nnodes one number, not {text}"
+        )
+    return int(match[1])
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -90,6 +114,7 @@ def make_plan(name: str, wishes: Wishes, given: dict[str, Any], earlier: Job | N
     settings = merge({"grace": _GRACE} | msgspec.to_builtins(stored), wished)
     refuse_trainer_settings(settings)
     _settle_devices(settings, wished, options, "gpu" in given)
+    _settle_nodes(settings, wishes, options, given.get("rdma", False))
     config = build_config(settings)
     _refuse_what_cannot_work(config)
     check_settings(config)
@@ -146,6 +171,26 @@ def _settle_devices(
     else:
         check_gpu_count(options.gpu, int(ranks))
         settings["device"] = "cuda"
+
+
+def _settle_nodes(
+    settings: dict[str, Any], wishes: Wishes, options: Options, rdma_given: bool
+) -> None:
+    if wishes.rendezvous is not None:
+        raise UsageError(
+            "on Modal only --nnodes, spelled out, asks for a cluster; use that, and unset "
+            "PET_NNODES, or leave srun"
+        )
+    # As on other hosts, a config file does not say how many there are.
+    settings.pop("cluster", None)
+    if options.nnodes > 1:
+        settings["cluster"] = {"min_hosts": options.nnodes, "max_hosts": options.nnodes}
+        # A node that has failed says so, which leaves only those that are still preparing data.
+        settings["cluster"]["join_timeout"] = build_config(settings).timeouts.startup
+    elif rdma_given:
+        raise UsageError("--rdma connects the containers of a cluster; drop it, or add --nnodes")
+    else:
+        options.rdma = False
 
 
 def _refuse_what_cannot_work(config: RunConfig) -> None:

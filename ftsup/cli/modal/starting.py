@@ -189,15 +189,18 @@ def _lines(plan: Plan) -> list[str]:
     packages = [each for each in dependencies() if each.startswith("torch")] + options.pip
     total = f"{job.time_limit} in all" if job.time_limit else "no --time-limit"
     gib = asked.memory_mib / 1024
+    network = "with RDMA" if asked.rdma else "without RDMA"
+    rented = "clusters" if asked.nodes > 1 else "containers"
     rows = {
-        "run": f"{job.name}: {what}, on {count(config.nproc_per_node, 'rank')}",
+        "run": f"{job.name}: {what}, on {count(config.world_size, 'rank')}",
+        "cluster": f"{asked.nodes} containers, {network}" if asked.nodes > 1 else "",
         "container": f"{asked.gpu or 'no GPU'}, {asked.cpu:g} cores, {gib:g} GiB",
         "image": f"ftsup, {', '.join(packages)}",
         "code": f"{count(len(plan.code.files), 'file')} of {plan.code.local}" if plan.code else "",
         "data": "; ".join(sources),
         "volumes": ", ".join(f"{name} at {mount}" for mount, name in _volumes(job).items()),
         "secrets": ", ".join(options.secrets),
-        "limits": f"{total}; up to {asked.retries + 1} containers of {options.container_time}; "
+        "limits": f"{total}; up to {asked.retries + 1} {rented} of {options.container_time}; "
         f"{options.container_retries} retries in a row without durable progress",
     }
     return [f"{label:<11} {text}" for label, text in rows.items() if text]

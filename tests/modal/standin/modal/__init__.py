@@ -8,6 +8,7 @@ no GPU and installs no package. Files in that folder make it misbehave:
     commits-fail   while it exists, a commit raises
     commits-wait   while it exists, a commit of a checkpoint waits
     queued         while it exists, no container starts
+    loners         while it exists, a cluster outlives a container other than the first
 """
 
 import json
@@ -235,6 +236,37 @@ class Function:
         return self.spawn(*args).get()
 
 
+class Cluster:
+    def __init__(self, context):
+        self._context = context
+
+    @staticmethod
+    def from_context():
+        if "STANDIN_CLUSTER" not in os.environ:
+            raise exception.InvalidError("Cluster context is not initialized.")
+        return Cluster(json.loads(os.environ["STANDIN_CLUSTER"]))
+
+    @property
+    def object_id(self):
+        return self._context["id"]
+
+    def container_rank(self):
+        return self._context["rank"]
+
+    def container_ips(self):
+        return self._context["ips"]
+
+
+@dataclass
+class _Clustered:
+    function: object
+    size: int
+
+
+def clustered(*, size, rdma=False):
+    return lambda function: _Clustered(function, size)
+
+
 class App:
     def __init__(self, name=None, *, include_source=True):
         self.name = name
@@ -256,7 +288,14 @@ class App:
     ):
         spec = {"env": env, "timeout": timeout, "retries": getattr(retries, "max_retries", retries)}
         spec["mounts"] = {mount: str(volume._folder) for mount, volume in volumes.items()}
-        return lambda f: Function(image, spec | {"module": f.__module__, "name": f.__name__})
+
+        def decorate(f):
+            f, size = (f.function, f.size) if isinstance(f, _Clustered) else (f, None)
+            return Function(
+                image, spec | {"module": f.__module__, "name": f.__name__, "size": size}
+            )
+
+        return decorate
 
     @contextmanager
     def run(self, *, detach=False):

@@ -1,4 +1,4 @@
-"""Runs one call in one empty container after another, until it returns or its retries are gone."""
+"""Runs one call in one empty container or cluster after another, while it fails and may retry."""
 
 import importlib
 import json
@@ -7,6 +7,7 @@ import pickle
 import random
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -17,9 +18,10 @@ from . import exception
 from ._storage import CONTAINER, Mount, kill_container, put
 
 MOST_CONTAINERS = 40
+CRASHED = "crashed", None
 
 
-def run_function(call):
+def run_function(call, ending_file):
     """In the container. The real client hears of preemption and cancellation in the same way."""
 
     def cancelled(*_):
@@ -37,48 +39,84 @@ def run_function(call):
     except BaseException as error:
         traceback.print_exc()
         ending = "raised", repr(error)
-    put(call / "ending", pickle.dumps(ending))
+    put(ending_file, pickle.dumps(ending))
 
 
-def run_container(call, spec, number):
-    home, image = call.parent.parent, call / "image"
-    root, token = home / "root", f"{call.name}-{number}"
-    shutil.rmtree(root, ignore_errors=True)
-    (root / "tmp").mkdir(parents=True)
-    if (image / "ftsup").exists():
-        shutil.copytree(image / "ftsup", root / "ftsup")
-    mounts = [Mount(store, f"{root}{at}") for at, store in spec["mounts"].items()]
-    for mount in mounts:
-        mount.attach()
-    env = os.environ | spec["env"] | {CONTAINER: token, "STANDIN_NUMBER": str(number)}
-    env |= {"FTSUP_MODAL_ROOT": str(root), "TMPDIR": str(root / "tmp")}
-    env["FTSUP_CACHE_DIR"] = str(root / "tmp" / "cache")
-    env["STANDIN_MOUNTS"] = json.dumps({mount.store.name: str(mount.folder) for mount in mounts})
-    env["PYTHONPATH"] = f"{env['PYTHONPATH']}:{image / 'root'}"
-    (call / "ending").unlink(missing_ok=True)
-    command = [sys.executable, "-m", "modal._scheduler", call, "inside"]
-    process, began, told = subprocess.Popen(command, env=env, cwd=root), time.monotonic(), False
-    put(call / "container", json.dumps([number, process.pid, token]).encode())
-    ending = "crashed", None
-    while process.poll() is None:
+def loopback():
+    """Modal's addresses are IPv6."""
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return "127.0.0.1"
+    return "::1"
+
+
+class Container:
+    """With a disk and a view of each Volume of its own."""
+
+    def __init__(self, call, spec, number, rank):
+        suffix, image = f"-node-{rank}" if rank else "", call / "image"
+        root, self.token = call.parent.parent / f"root{suffix}", f"{call.name}-{number}{suffix}"
+        shutil.rmtree(root, ignore_errors=True)
+        (root / "tmp").mkdir(parents=True)
+        if (image / "ftsup").exists():
+            shutil.copytree(image / "ftsup", root / "ftsup")
+        self.mounts = [Mount(store, f"{root}{at}") for at, store in spec["mounts"].items()]
+        for mount in self.mounts:
+            mount.attach()
+        env = os.environ | spec["env"] | {CONTAINER: self.token, "STANDIN_NUMBER": str(number)}
+        env |= {"FTSUP_MODAL_ROOT": str(root), "TMPDIR": str(root / "tmp")}
+        env["FTSUP_CACHE_DIR"] = str(root / "tmp" / "cache")
+        env["STANDIN_MOUNTS"] = json.dumps({m.store.name: str(m.folder) for m in self.mounts})
+        env["PYTHONPATH"] = f"{env['PYTHONPATH']}:{image / 'root'}"
+        if spec["size"]:
+            cluster = {"id": f"cu-{call.name}-{number}", "ips": [loopback()] * spec["size"]}
+            env["STANDIN_CLUSTER"] = json.dumps(cluster | {"rank": rank})
+        self._ending = call / f"ending{suffix}"
+        self._ending.unlink(missing_ok=True)
+        command = [sys.executable, "-m", "modal._scheduler", call, self._ending]
+        self.process = subprocess.Popen(command, env=env, cwd=root)
+        record = json.dumps([number, self.process.pid, self.token])
+        put(call / f"container{suffix}", record.encode())
+
+    def ending(self):
+        return pickle.loads(self._ending.read_bytes()) if self._ending.exists() else CRASHED
+
+
+def run_containers(call, spec, number):
+    """One, or a cluster. There the first to fail ends all the others at once."""
+    containers = [Container(call, spec, number, rank) for rank in range(spec["size"] or 1)]
+    running, began, told = list(containers), time.monotonic(), False
+    failure = first = None
+    while running and failure is None:
         if time.monotonic() - began > spec["timeout"]:
-            ending = "timed out", "the function timed out"
-            kill_container(token)
+            failure = "timed out", "the function timed out"
         elif (call / "cancelled").exists() and (call / "cancelled").read_bytes():
-            kill_container(token)
+            failure = CRASHED
         elif (call / "cancelled").exists() and not told:
             told = True
-            process.send_signal(signal.SIGUSR1)
+            for each in running:
+                each.process.send_signal(signal.SIGUSR1)
         time.sleep(0.05)
-    kill_container(token)
-    if (call / "ending").exists():
-        ending = pickle.loads((call / "ending").read_bytes())
+        for each in [each for each in running if each.process.poll() is not None]:
+            kill_container(each.token)
+            running.remove(each)
+            counts = each is containers[0] or not (call.parent.parent / "loners").exists()
+            if failure is None and counts and each.ending()[0] != "returned":
+                failure, first = each.ending(), containers.index(each)
+    for each in running:
+        kill_container(each.token)
+        each.process.wait()
+    ending = failure or containers[0].ending()
+    for each in containers[1:]:
+        if any(mount.changes() for mount in each.mounts):
+            put(call.parent.parent / "second-writer", each.token.encode())
     chance, debris = random.Random(f"{os.environ.get('STANDIN_SEED')}-{number}"), []
-    for mount in mounts:
+    for mount in containers[0].mounts:
         # Even after a clean exit: ftsup must not count on the commit that Modal makes then.
         debris += mount.lose(chance)
     with (call / "containers.jsonl").open("a") as log:
-        print(json.dumps({"ending": ending[0], "debris": debris}), file=log)
+        print(json.dumps({"ending": ending[0], "rank": first, "debris": debris}), file=log)
     return ending
 
 
@@ -89,7 +127,7 @@ def run_call(call):
             time.sleep(0.02)
         if (call / "cancelled").exists():
             return "raised", "the call was cancelled"
-        ending = run_container(call, spec, number)
+        ending = run_containers(call, spec, number)
         failures += ending[0] in ("raised", "timed out")
         if ending[0] == "returned" or failures > spec["retries"]:
             return ending
@@ -99,6 +137,6 @@ def run_call(call):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     if sys.argv[2:]:
-        run_function(folder)
+        run_function(folder, Path(sys.argv[2]))
     else:
         put(folder / "result", pickle.dumps(run_call(folder)))

@@ -1,0 +1,135 @@
+"""The life of a cluster's other nodes: each runs a member supervisor until the head lets it go.
+
+It changes nothing of the run on the Volume, and counts nothing.
+"""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from ftsup.protocol.errors import EXIT_FAILED, EXIT_STOPPED, FtsupError
+from ftsup.protocol.rundir import RunDir, replace_file
+from ftsup.protocol.units import format_duration
+from ftsup.supervisor.cluster.courier import Courier, Undelivered
+from ftsup.supervisor.modal import restore
+from ftsup.supervisor.modal.cluster import FIRST_CALL_S, HEAD, News, Note, Place, node_name
+from ftsup.supervisor.modal.forwarder import Forwarder
+from ftsup.supervisor.modal.job import LOCAL, RUNS_MOUNT, Job, Outcome, in_container
+from ftsup.supervisor.modal.shelf import Damaged, MountedShelf
+from ftsup.supervisor.modal.supervised import (
+    Briefing,
+    Supervised,
+    compile_cache,
+    how_it_ended,
+    refusal_file,
+)
+
+_CALL_EVERY_S, _CALL_PATIENCE_S = 0.2, 2.0
+_LOGS_EVERY_S, _FILE_PATIENCE_S = 1.0, 30.0
+# Longer than the head waits for a node, so that it is the head that ends a cluster if it can.
+_HEAD_SILENT_FOR = 12
+
+
+class Worker:
+    def __init__(self, job: Job, place: Place) -> None:
+        self._job, self._place = job, place
+        self._run = RunDir(in_container(LOCAL) / "runs" / job.name)
+        self._supervised = Supervised(self._run)
+        self._note = Note(place.node)
+        self._has_news, self._has_coordinator = threading.Event(), threading.Event()
+        self._touched_ns: int | None = None
+
+    def leave(self, why: str, reason: str) -> None:
+        """From any thread. The supervisor stays, since the last checkpoint needs its ranks."""
+        self._note.leaving = why, f"{reason} ({node_name(self._place.node)})"
+        self._has_news.set()
+
+    def live(self, prepare_data: Callable[[], object]) -> Outcome | str:
+        """As `Container.live`. Modal discards the outcome of any node but the head."""
+        shutil.rmtree(self._run.path, ignore_errors=True)
+        for folder in (self._run.checkpoints, self._run.logs):
+            folder.mkdir(parents=True)
+        # This marks the folder and its config as a run's.
+        self._run.events.touch()
+        self._place.write_secret()
+        threading.Thread(target=self._work, args=[prepare_data], daemon=True).start()
+        try:
+            return self._wait_for_the_end()
+        finally:
+            self._supervised.kill()
+
+    def _courier(self, patience_s: float) -> Courier:
+        return Courier(self._run, self._place.keys, self._place.depot, patience_s)
+
+    def _wait_for_the_end(self) -> Outcome | str:
+        courier, silent_s = (
+            self._courier(_CALL_PATIENCE_S),
+            _HEAD_SILENT_FOR * self._job.host_timeout_s,
+        )
+        due_at, news = time.monotonic() + FIRST_CALL_S, None
+        while time.monotonic() < due_at:
+            self._has_news.clear()
+            with suppress(Undelivered):
+                answer = courier.call(msgspec.msgpack.encode(self._note))
+                news = msgspec.msgpack.decode(answer, type=News)
+                due_at = time.monotonic() + silent_s
+                if news.die:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                if isinstance(news.ending, str) and self._note.leaving is None:
+                    # The head asks for the next cluster, and one request is enough.
+                    return Outcome("stopped", EXIT_STOPPED, news.ending)
+                if news.ending is not None:
+                    return news.ending
+                self._mirror(news)
+            self._has_news.wait(_CALL_EVERY_S)
+        if news is None:
+            # Another cluster would be no better, and only the head counts them.
+            return Outcome("failed", EXIT_FAILED, f"{node_name(HEAD)} could not be reached")
+        return f"{node_name(HEAD)} was silent for {format_duration(silent_s)}"
+
+    def _mirror(self, news: News) -> None:
+        """As on shared storage, where its touches tell a member that the coordinator lives."""
+        if news.holder is None:
+            self._run.holder_file.unlink(missing_ok=True)
+        elif news.touched_ns != self._touched_ns:
+            replace_file(self._run.holder_file, news.holder)
+            self._has_coordinator.set()
+        self._touched_ns = news.touched_ns
+
+    def _work(self, prepare_data: Callable[[], object]) -> None:
+        try:
+            prepare_data()
+            self._take_from_the_volume()
+            self._has_coordinator.wait()
+            self._note.ended = f"the supervisor {self._supervise()}"
+        except Exception as error:  # Whatever it is, the head must hear of it.
+            self._note.ended = f"the supervisor could not run: {error}"
+        self._has_news.set()
+
+    def _take_from_the_volume(self) -> None:
+        """While the head does. Should that settle on another checkpoint, the courier fetches it."""
+        shelf = MountedShelf(in_container(RUNS_MOUNT) / self._job.name)
+        for record in shelf.records()[:1]:
+            restore.restore_bundle(shelf, record.compiled, compile_cache())
+            for kept in record.checkpoints[-1:]:
+                with suppress(Damaged):
+                    shelf.copy_checkpoint(kept, self._run.checkpoints)
+
+    def _supervise(self) -> str:
+        run, supervised, courier = self._run, self._supervised, self._courier(_FILE_PATIENCE_S)
+        replace_file(run.config, courier.read(run.config))
+        supervised.start(Briefing(str(run.path), self._job.settings, None, [], self._place.meeting))
+        forwarder, code = Forwarder(run, courier, node_name(self._place.node)), None
+        while code is None:
+            code = supervised.wait(_LOGS_EVERY_S)
+            with suppress(OSError, FtsupError):
+                forwarder.send_what_is_new()
+        with suppress(FileNotFoundError):
+            return f"ended: {refusal_file(run).read_text()}"
+        return how_it_ended(code)
