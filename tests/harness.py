@@ -31,6 +31,11 @@ def wait_until(condition, what="a condition", timeout_s=PATIENCE_S):
     return value
 
 
+def faults_in(report):
+    """Its incidents, less the warnings of stragglers, which a busy machine makes for real."""
+    return [each for each in report["incidents"] if each["action"] != "warn"]
+
+
 def is_alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import FTSUP, PATIENCE_S, Run, signal_all, wait_until
+from tests.harness import FTSUP, PATIENCE_S, Run, faults_in, signal_all, wait_until
 
 PACED = Path(__file__).with_name("paced.py")
 # It is the name that Slurm gives a node, and so the way to name a host.
@@ -114,9 +114,4 @@ class Cluster(Run):
 
 
 def incidents(report):
-    """Stragglers are left out, since a busy machine makes real ones."""
-    return [
-        (each["kind"], each["host"], each["restored_from"])
-        for each in report["incidents"]
-        if each["action"] != "warn"
-    ]
+    return [(each["kind"], each["host"], each["restored_from"]) for each in faults_in(report)]

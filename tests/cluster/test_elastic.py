@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.cluster.hosts import PACED, incidents
+from tests.harness import faults_in
 
 
 @pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)])
@@ -27,7 +28,7 @@ def test_the_job_shrinks_and_grows_with_the_same_losses(cluster, strategy):
         ("lost_host", "c", "peer"),
         ("resize", None, "memory"),
     ]
-    changes = [each for each in report["incidents"] if each["action"] != "warn"]
+    changes = faults_in(report)
     assert [each["ranks_after"] for each in changes] == [2, 1, 2]
     assert changes[2]["steps_redone"] == 0
     plain = cluster.undisturbed(3, strategy, report["step"])

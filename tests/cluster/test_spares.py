@@ -3,6 +3,7 @@
 import signal
 
 from tests.cluster.hosts import PACED, incidents
+from tests.harness import faults_in
 
 
 def test_ranks_and_hosts_fail_and_the_bits_stay_the_same(cluster):
@@ -38,7 +39,7 @@ def test_ranks_and_hosts_fail_and_the_bits_stay_the_same(cluster):
         ("lost_host", "b", "peer"),
         ("lost_host", "c", "peer"),
     ]
-    faults = [each for each in report["incidents"] if each["action"] != "warn"]
+    faults = faults_in(report)
     assert [each["rank"] for each in faults[:2]] == [3, 2]
     assert faults[2]["evidence"].startswith("host b, with ranks 2 and 3, sent no heartbeat for")
     standbys = [event["standby"] for event in cluster.events("generation_started")]

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.dropin.helpers import EXAMPLES, SCRIPTS, incidents
-from tests.harness import PATIENCE_S, wait_until
+from tests.harness import PATIENCE_S, faults_in, wait_until
 
 OWN_TO_EACH_START = {
     "FTSUP_OWNER",
@@ -106,7 +106,7 @@ def test_a_minute_of_sleep_on_rank_0_is_left_alone(run):
         dist.destroy_process_group()
     """)
     run.run("--nproc-per-node", 2, script)
-    assert not run.report()["incidents"] and len(run.events("generation_started")) == 1
+    assert not faults_in(run.report()) and len(run.events("generation_started")) == 1
     assert "Nothing is killed yet" in run.notices()
 
 

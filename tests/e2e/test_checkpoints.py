@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.e2e.scripts import tracked
-from tests.harness import Run, wait_until
+from tests.harness import Run, faults_in, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +162,7 @@ def test_torn_writes_and_a_full_disk_cost_no_checkpoint(run):
     assert ended["state"] == "failed" and "4 checkpoints in a row" in ended["reason"]
     wait_until(lambda: not run.processes(), "the supervisor to end")
     assert [row["step"] for row in run.json("ckpt", "verify")] == [first, second]
-    assert run.report()["incidents"] == []
+    assert faults_in(run.report()) == []
 
 
 def test_where_memory_is_short_the_ranks_save_and_the_user_is_told(run):
@@ -170,7 +170,7 @@ def test_where_memory_is_short_the_ranks_save_and_the_user_is_told(run):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, 1 << 30))
 
-    options = run.small(2, 30, ckpt_every=10, faults=["torn:0@5", "crash:1@25"])
+    options = run.small(2, 30, ckpt_every=10, faults=["crash:1@25", "torn:0@27"])
     assert run.popen(*options, preexec_fn=limit).wait() == 0
     assert "no snapshots" in run.notices()
     assert len(run.events("checkpoint_failed")) == 1

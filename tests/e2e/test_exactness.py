@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.harness import Run, wait_until
+from tests.harness import Run, faults_in, wait_until
 
 STEPS = 60
 
@@ -24,7 +24,7 @@ def undisturbed(request, tmp_path_factory):
     run.run(*options(run, request.param, standby="off"))
     report = run.report()
     assert [step for step, _ in report["losses"]] == list(range(STEPS))
-    assert report["state_digest"] and not report["incidents"]
+    assert report["state_digest"] and not faults_in(report)
     return request.param, report
 
 

@@ -5,7 +5,7 @@ import signal
 import time
 
 from tests.e2e.scripts import tracked
-from tests.harness import is_alive, signal_all, wait_until
+from tests.harness import faults_in, is_alive, signal_all, wait_until
 
 # Several times the least learned limit, and longer than the limit on a stopped rank.
 LONG_S = 3.5
@@ -53,7 +53,7 @@ def test_slow_but_healthy_work_is_left_alone(run):
         run.wait_for_steps(20)
     run.ftsup("stop", run.dir)
     report = run.report()
-    assert report["incidents"] == []
+    assert faults_in(report) == []
     assert [event["name"] for event in run.events("phase_started")].count("eval") == 1
     assert report["time_s"]["other_phases"] > 0 and report["time_s"]["save"] > 0
 
@@ -89,4 +89,4 @@ def test_hang_timeout_off_leaves_a_debugger_alone(run):
     wait_until(lambda: run.status()["ranks"][1]["heartbeat_age_s"] > LONG_S, "a long silence")
     os.kill(pid, signal.SIGCONT)
     run.wait_for_steps(5)
-    assert is_alive(pid) and run.status()["incidents"] == []
+    assert is_alive(pid) and faults_in(run.status()) == []

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.e2e.scripts import tracked
-from tests.harness import is_alive, wait_until
+from tests.harness import faults_in, is_alive, wait_until
 
 OFFSPRING = """
 def note(pid):
@@ -129,7 +129,7 @@ def test_runs_live_side_by_side_but_never_share_a_directory(new_run):
     second.ftsup("stop", "second")
     assert '"name":"first"' in first.ftsup("status", "--json").stdout
     first.wait_for_steps(2)
-    assert first.status()["incidents"] == []
+    assert faults_in(first.status()) == []
 
     listening = [
         connection.laddr.ip

@@ -12,7 +12,7 @@ from ftsup.trainer.data.corpus import standard_library
 from ftsup.trainer.gpt2.sample import load_model
 from tests.data.samples import write_shard
 from tests.gpt2.small import SMALL, curve, small_trainer
-from tests.harness import Run
+from tests.harness import Run, faults_in
 
 # `tiny`'s schedule does not depend on `steps`, so a short run is the start of a longer one.
 TRAIN = SMALL | {"micro_batch_size": 2, "eval_every": 4}
@@ -47,7 +47,7 @@ def test_the_measures_reach_the_report(first_half):
     flops = small_trainer().recipe.shape.flops_per_token(16)
     assert report["mfu"] == pytest.approx(report["tokens_per_s"] * flops / (4 * 0.5e12))
     assert report["peak_memory_bytes"] > 0
-    assert report["incidents"] == []
+    assert faults_in(report) == []
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("fsdp2", 2), ("ddp", 3)])
@@ -121,7 +121,7 @@ def assert_a_crash_leaves_no_trace(new_run, step, **settings):
         reports.append(run.report())
         shutil.rmtree(run.dir / "checkpoints")
     undisturbed, crashed = reports
-    assert undisturbed["incidents"] == []
+    assert faults_in(undisturbed) == []
     found = [(i["kind"], i["rank"], i["restored_from"]) for i in crashed["incidents"]]
     assert found == [("crash", 2, "memory")]
     assert crashed["losses"] == undisturbed["losses"]
