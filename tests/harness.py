@@ -59,6 +59,7 @@ class Run:
         self.dir = self.cwd / name
         self._mark = f"{os.getpid()}-{time.time_ns()}"
         self.env = {**os.environ, MARK: self._mark, "CUDA_VISIBLE_DEVICES": "", **(env or {})}
+        self.command = FTSUP
 
     def script(self, source, name="train.py"):
         (self.cwd / name).write_text(textwrap.dedent(source))
@@ -78,7 +79,7 @@ class Run:
     def ftsup(self, *args, code=0):
         """Runs a command to its end. `code=None` accepts any exit code."""
         done = subprocess.run(
-            [*FTSUP, *map(str, args)],
+            [*self.command, *map(str, args)],
             cwd=self.cwd,
             env=self.env,
             capture_output=True,

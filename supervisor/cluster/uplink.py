@@ -15,8 +15,10 @@ from ftsup.supervisor.cluster.pump import Pump, link_socket
 from ftsup.supervisor.core.hosts import heartbeat_period_s
 from ftsup.supervisor.shell.loop import Loop
 
-# Else the kernel's own back-off would decide when a healed partition is noticed.
+# Else the kernel's own back-off would decide when a healed partition is noticed. A connection on
+# which nothing is acknowledged is given up for a new one, and the channel sends again what is lost.
 _CONNECT_TIMEOUT_MS = 1000
+_UNACKNOWLEDGED_MS = 2000
 _BEATS_FOR_THE_CLOCK = 16
 
 
@@ -37,7 +39,7 @@ class Uplink:
         self._loop, self._on_message = loop, on_message
         link = link_socket(zmq.Context.instance(), zmq.DEALER)
         link.identity = secrets.token_hex(16).encode()
-        link.connect_timeout = _CONNECT_TIMEOUT_MS
+        link.connect_timeout, link.tcp_maxrt = _CONNECT_TIMEOUT_MS, _UNACKNOWLEDGED_MS
         keys.connect(link, *place)
         self._channel = Channel(link.send)
         self._channel.send(join)
