@@ -177,53 +177,43 @@ class Container:
             max(history.restarts - self._tally.restarts_before, 0),
             limits.loss(last.tally) if last is not None and has_run else None,
         )
-        injections, head, lost = len(history.injections), self._head, None
+        injections, head = len(history.injections), self._head
         meeting = self._place.meeting if self._place else None
+        if head is not None:
+            head.watch(supervised.kill)
         if not supervised.start(
             Briefing(str(run.path), self._job.settings, succession, restored.notices, meeting)
         ):
             return None
-
-        def ended() -> ev.RunEnded | None:
-            return history.ended if history.started is not before else None
-
-        def is_struck() -> bool:
-            return any(fault.kind == "container" for fault in history.injections[injections:])
-
         try:
             while (code := supervised.wait(_POLL_S)) is None:
-                # Before the log is read, which has the run's end before any member is dismissed.
-                loss = head.loss() if head and lost is None else None
                 copier.follow()
-                if loss is not None and ended() is None:
-                    lost, why = loss
-                    if is_struck():
-                        supervised.kill()
-                    else:
-                        self.leave(limits.FAULTY, f"the cluster was given up, as {why}")
                 if not self._superseded:
                     copier.work()
         finally:
             supervised.kill()
+            if head is not None:
+                head.stop_watching()
         if self._superseded:
             return None
         copier.follow()
-        if is_struck():
-            self._die(keeper, liaison, lost)
-        if head is not None and ended() is not None and not copier.hurried:
+        if any(fault.kind == "container" for fault in history.injections[injections:]):
+            self._die(keeper, liaison)
+        ended = history.ended if history.started is not before else None
+        if head is not None and ended is not None and not copier.hurried:
             head.wait_for_logs()
         copier.finish()
         if copier.given_up is not None:
             return Outcome("failed", EXIT_FAILED, copier.given_up)
-        return self._judge(code, ended())
+        return self._judge(code, ended)
 
-    def _die(self, keeper: Keeper, liaison: Liaison, node: int | None) -> None:
+    def _die(self, keeper: Keeper, liaison: Liaison) -> None:
         """The injected loss of a container. Only the log is kept, so that it strikes once."""
         with suppress(Exception):
             keeper.save(self._tally_now())
         liaison.close()
-        if self._head is not None and node is not None:
-            self._head.destroy(node)
+        if self._head is not None:
+            self._head.destroy_the_struck_node()
         os.kill(os.getpid(), signal.SIGKILL)
 
     def _judge(self, code: int, ended: ev.RunEnded | None) -> Outcome | None:

@@ -30,7 +30,7 @@ from ftsup.supervisor.modal.supervised import (
     refusal_file,
 )
 
-_CALL_EVERY_S, _CALL_PATIENCE_S = 0.2, 2.0
+_CALL_EVERY_S = 0.2
 _LOGS_EVERY_S, _FILE_PATIENCE_S = 1.0, 30.0
 # Longer than the head waits for a node, so that it is the head that ends a cluster if it can.
 _HEAD_SILENT_FOR = 12
@@ -68,10 +68,8 @@ class Worker:
         return Courier(self._run, self._place.keys, self._place.depot, patience_s)
 
     def _wait_for_the_end(self) -> Outcome | str:
-        courier, silent_s = (
-            self._courier(_CALL_PATIENCE_S),
-            _HEAD_SILENT_FOR * self._job.host_timeout_s,
-        )
+        courier = self._courier(self._job.host_timeout_s)
+        silent_s = _HEAD_SILENT_FOR * self._job.host_timeout_s
         due_at, news = time.monotonic() + FIRST_CALL_S, None
         while time.monotonic() < due_at:
             self._has_news.clear()
