@@ -184,6 +184,16 @@ class IncidentOpened(Event):
         """The whole job went with it, so the next supervisor found this, after the downtime."""
         return self.kind == "lost_host" and self.host is None
 
+    @property
+    def lost_member(self) -> bool:
+        """The supervisor outlived this host, and recovers with no downtime."""
+        return self.kind == "lost_host" and self.host is not None
+
+    @property
+    def is_resize(self) -> bool:
+        """It restarts the ranks as a fault does, and is none."""
+        return self.kind == "resize"
+
 
 class RolledBack(Event):
     """After a NaN or a spike the run goes on from `step`."""

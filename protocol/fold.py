@@ -86,6 +86,8 @@ class RunState(Copyable):
         self.evictions: list[ev.DeviceEvicted] = []
         self.hosts: dict[str, ev.HostJoined | ev.HostLeft] = {}
         """The latest news of each, the coordinating one first. Empty for a job on one host."""
+        self.sizes: list[tuple[float, int, int]] = []
+        """From each time on, the devices that the job holds, spares included, and its ranks."""
         self.notices: deque[ev.Notice] = deque(maxlen=200)
         self.history: deque[ev.Event] = deque(maxlen=HISTORY_EVENTS)
         """The latest events that a person would want to read."""
@@ -98,6 +100,7 @@ class RunState(Copyable):
         self._payer: Incident | None = None
         self._last_world_size = 0
         self._resized_t = 0.0
+        self._last_coordinator: str | None = None
         self._recovering: list[Incident] = []
         self._unexplained: list[ev.FaultInjected] = []
 
@@ -154,6 +157,47 @@ class RunState(Copyable):
         return self.timeline.end - self.timeline.start
 
     @property
+    def spans_hosts(self) -> bool:
+        return self.started is not None and self.started.max_hosts > 1
+
+    @property
+    def hosts_missing(self) -> int:
+        """How many more must join before the job can start, or go on."""
+        if not self.hosts or self.started is None or self.activity in ("ending", "ended"):
+            return 0
+        able = (name for name in self._hosts_there() if self.eviction_of(name) is None)
+        return max(self.started.min_hosts - sum(1 for _ in able), 0)
+
+    def eviction_of(self, host: str) -> ev.DeviceEvicted | None:
+        """A broken GPU keeps its whole host from running ranks, until that joins anew."""
+        since = self.hosts[host].t
+        return next((e for e in self.evictions if e.host == host and e.t >= since), None)
+
+    def host_of(self, rank: int) -> str | None:
+        """None in a job on one host."""
+        places = self.generation.ranks if self.generation and self.hosts else []
+        return places[rank].host if 0 <= rank < len(places) else None
+
+    def ranks_of(self, host: str | None) -> list[int]:
+        places = self.generation.ranks if self.generation else []
+        return [place.rank for place in places if place.host == host]
+
+    def mean_size(self) -> tuple[float, float]:
+        """Devices held and ranks, averaged over the time in which a supervisor ran."""
+        ends = [*(t for t, _, _ in self.sizes[1:]), self.timeline.end]
+        spans = [(end - t, *size) for (t, *size), end in zip(self.sizes, ends, strict=False)]
+        total_s = sum(seconds for seconds, devices, _ in spans if devices)
+        if total_s <= 0:
+            return self.world_size, self.world_size
+        devices_s, ranks_s = (sum(span[0] * span[i] for span in spans) for i in (1, 2))
+        return devices_s / total_s, ranks_s / total_s
+
+    @property
+    def rows_before_resize(self) -> int:
+        """How many rows of `columns()` are from another number of ranks."""
+        return bisect_left(self.step_ends, self._resized_t)
+
+    @property
     def recovering(self) -> Incident | None:
         return self._recovering[-1] if self._recovering else None
 
@@ -187,7 +231,7 @@ class RunState(Copyable):
 
     def step_time_s(self, since_resize: bool = False) -> float | None:
         """The median step; in a very long run, of 10,000 or more steps spread evenly over it."""
-        first = bisect_left(self.step_ends, self._resized_t) if since_resize else 0
+        first = self.rows_before_resize if since_resize else 0
         rows = len(self.step_times) - first
         return statistics.median(self.step_times[first :: rows // 20_000 + 1]) if rows else None
 
@@ -285,6 +329,7 @@ class RunState(Copyable):
                 self.evictions.append(event)
             case ev.HostJoined() | ev.HostLeft():
                 self.hosts[event.host] = event
+                self._note_size()
             case ev.StandbyChanged():
                 self.standby = event
             case ev.CheckpointCommitted():
@@ -305,21 +350,45 @@ class RunState(Copyable):
         else:
             self._charge()
             self._leave_training("starting", "downtime")
+            self.sizes.append((self.timeline.end, 0, 0))
         self.started, self.ended = event, None
         self.advance(event.t)
         self.timeline.switch("startup")
         self.generation = self.described = self.standby = self.snapshot = self.sample = None
-        self.hosts = {}
+        self._last_coordinator, self.hosts = next(iter(self.hosts), None), {}
         self.retries_left = self._full_retries(event)
+        self._note_size()
+
+    def _hosts_there(self) -> list[str]:
+        return [name for name, news in self.hosts.items() if isinstance(news, ev.HostJoined)]
+
+    def _note_size(self) -> None:
+        if self.started is None or self.ended is not None:
+            return
+        devices = self.started.world_size
+        if self.spans_hosts:
+            devices = devices // self.started.max_hosts * len(self._hosts_there())
+        size = devices, min(self.world_size, devices)
+        if not self.sizes or self.sizes[-1][1:] != size:
+            self.sizes.append((self.timeline.end, *size))
+
+    def _hosts_added(self, event: ev.GenerationStarted) -> list[str]:
+        if not self.hosts or (last := self.generation) is None:
+            return []
+        rejoined = {name for name, news in self.hosts.items() if news.t > last.t}
+        kept = {place.host for place in last.ranks} - rejoined
+        return [place.host for place in event.ranks if place.host not in kept]
 
     def _generation_started(self, event: ev.GenerationStarted) -> None:
         if len(event.ranks) != self._last_world_size:
             self._last_world_size, self._resized_t = len(event.ranks), self.timeline.end
             self.sample = None
-        self.generation = event
+        added, self.generation = self._hosts_added(event), event
+        self._note_size()
         for incident in self._recovering:
             if incident.restored_t is None:
                 incident.ranks_after = len(event.ranks)
+                incident.hosts_added = tuple(dict.fromkeys([*incident.hosts_added, *added]))
 
     def _run_ended(self, event: ev.RunEnded) -> None:
         if event.step is not None and event.step < self.step:
@@ -332,6 +401,7 @@ class RunState(Copyable):
             incident.abandoned_t = self.timeline.end
         self._recovering, self._unexplained, self._payer = [], [], None
         self.ended = event
+        self.sizes.append((self.timeline.end, 0, 0))
         self.standby = self.snapshot = None
 
     def _incident_opened(self, event: ev.IncidentOpened) -> None:
@@ -339,6 +409,10 @@ class RunState(Copyable):
         incident.generation = self.generation.generation if self.generation else None
         incident.ranks_before = self._last_world_size or self.world_size
         incident.step_time_s = statistics.median(self.step_times[-5:]) if self.step_times else None
+        if event.lost_member:
+            incident.lost_ranks = tuple(self.ranks_of(event.host))
+        elif event.lost_supervisor:
+            incident.lost_coordinator = self._last_coordinator
         causes = [each for each in self._unexplained if event.kind in SYMPTOMS[each.kind]]
         if causes:
             cause = next((each for each in causes if each.rank == event.rank), causes[0])

@@ -42,6 +42,12 @@ class Incident:
     """Of the last few steps before it was found."""
     lost_s: float = 0.0
     """Wall time charged to it. Overlapping incidents never share a second."""
+    lost_ranks: tuple[int, ...] = ()
+    """Those of a lost member."""
+    lost_coordinator: str | None = None
+    """The host of a lost supervisor, if that had a job on several."""
+    hosts_added: tuple[str, ...] = ()
+    """Those that run ranks after it, and did not before."""
 
     @property
     def step(self) -> int | None:

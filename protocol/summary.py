@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -35,16 +36,23 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     ranks_after: int | None
     detail: str
     host: str | None = None
+    lost_supervisor: bool = False
+    """Of a `lost_host`: the whole job went with it, and was down until it was started again."""
+    hosts_added: list[str] = []
 
 
 class HostSummary(msgspec.Struct, kw_only=True):
     name: str
     state: str
-    """`active` with ranks, `spare` without, or `lost`."""
+    """`active` with ranks, `spare` without, `lost`, or `unfit`: a coordinator with a broken GPU."""
     coordinates: bool
     ranks: list[int]
     reason: str | None = None
-    """Why it is lost."""
+    """Why it is lost or unfit."""
+    lost_ranks: list[int] = []
+    """Those that went with it, until another generation has started."""
+    faults: int = 0
+    """Its ranks' and its own, in the whole run."""
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -88,6 +96,10 @@ class Summary(msgspec.Struct, kw_only=True):
     durable_age_s: float | None = None
     hosts: list[HostSummary] = []
     """Empty for a job on one host."""
+    min_hosts: int = 1
+    max_hosts: int = 1
+    hosts_missing: int = 0
+    """The job waits until so many more have joined."""
 
 
 def summarize(run: RunState, alive: bool) -> Summary:
@@ -146,6 +158,9 @@ def summarize(run: RunState, alive: bool) -> Summary:
         durable_step=run.durable.step if run.durable else None,
         durable_age_s=now - run.durable.t if run.durable else None,
         hosts=summarize_hosts(run),
+        min_hosts=started.min_hosts if started else 1,
+        max_hosts=started.max_hosts if started else 1,
+        hosts_missing=run.hosts_missing if alive else 0,
     )
 
 
@@ -154,14 +169,25 @@ def summarize_hosts(run: RunState) -> list[HostSummary]:
     if run.hosts and run.generation is not None:
         for place in run.generation.ranks:
             ranks.setdefault(place.host, []).append(place.rank)
+    faults = Counter(
+        each.lost_coordinator or each.opened.host
+        for each in (run.incidents if run.hosts else ())
+        if each.opened.action != "warn"
+    )
     hosts: list[HostSummary] = []
     for name, news in run.hosts.items():
         host = HostSummary(name=name, state="spare", coordinates=not hosts, ranks=[])
+        host.faults = faults[name]
         if isinstance(news, HostLeft):
             host.state, host.reason = "lost", news.reason
+        elif eviction := run.eviction_of(name):
+            host.state = "unfit"
+            host.reason = f"it has a broken GPU {eviction.device}: {eviction.reason}"
         # One that has come back since is not the one that had those ranks.
         elif run.generation is not None and news.t <= run.generation.t and name in ranks:
             host.state, host.ranks = "active", ranks[name]
+        if not host.ranks:
+            host.lost_ranks = ranks.get(name, [])
         hosts.append(host)
     return hosts
 
@@ -188,6 +214,8 @@ def summarize_incident(run: RunState, incident: Incident) -> IncidentSummary:
         ranks_after=incident.ranks_after,
         detail=opened.detail,
         host=opened.host,
+        lost_supervisor=opened.lost_supervisor,
+        hosts_added=list(incident.hosts_added),
     )
 
 
@@ -195,7 +223,8 @@ class Cost(msgspec.Struct, kw_only=True):
     """Money, in the currency of the price. Devices are not paid for while no supervisor runs."""
 
     price_per_gpu_hour: float
-    devices: int
+    devices: float
+    """On several hosts, the mean of those that were in the job, spares included."""
     gpu_hours: float
     total: float
     lost: float | None
@@ -208,17 +237,21 @@ class Cost(msgspec.Struct, kw_only=True):
 
 def cost_of(run: RunState, price_per_gpu_hour: float) -> Cost:
     # A device that was taken out of use is still paid for.
-    devices = max(run.started.world_size if run.started else 0, run.world_size)
+    devices: float = max(run.started.world_size if run.started else 0, run.world_size)
+    if run.spans_hosts:
+        devices = run.mean_size()[0]
     time_s = run.time_s() | {"downtime": 0.0}
     hours = {bucket: seconds / 3600 * devices for bucket, seconds in time_s.items()}
     gpu_hours = sum(hours.values())
+    resizing_s = sum(run.lost_s(each) for each in run.incidents if each.opened.is_resize)
+    fault_hours = sum(hours[bucket] for bucket in FAULT_BUCKETS) - resizing_s / 3600 * devices
     return Cost(
         price_per_gpu_hour=price_per_gpu_hour,
         devices=devices,
         gpu_hours=gpu_hours,
         total=gpu_hours * price_per_gpu_hour,
         lost=(gpu_hours - hours["productive"]) * price_per_gpu_hour if run.reports_steps else None,
-        lost_to_faults=sum(hours[bucket] for bucket in FAULT_BUCKETS) * price_per_gpu_hour,
+        lost_to_faults=max(fault_hours, 0.0) * price_per_gpu_hour,
     )
 
 

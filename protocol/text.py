@@ -35,6 +35,13 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def count_incidents(kinds: Iterable[str]) -> str:
+    """A resize is logged as an incident, and is counted apart."""
+    resizes = [kind == "resize" for kind in kinds]
+    text = count(resizes.count(False), "incident")
+    return f"{text}, {count(sum(resizes), 'resize')}" if any(resizes) else text
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 2`, `ranks 0, 1 and 3`, or a count where a list would be too long to read."""
     names = [str(rank) for rank in sorted(ranks)]

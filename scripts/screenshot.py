@@ -2,6 +2,8 @@
 
     python scripts/screenshot.py
     python scripts/screenshot.py --log runs/examples/nan/events.jsonl --size 80x24 --out nan.png
+    python scripts/screenshot.py --log runs/examples/lost-host/events.jsonl \\
+        --after 0.5 --out docs/images/hosts.png
 
 A PNG needs Chromium or Chrome. An SVG needs nothing, but looks different with each viewer's fonts.
 """

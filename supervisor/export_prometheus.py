@@ -7,12 +7,13 @@ from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ftsup.protocol.summary import Summary
+from ftsup.protocol.summary import IncidentSummary, Summary
 
 ReadState = Callable[[], tuple[Summary, dict[str, float | None], float | None]]
 
 _ACTIVITIES = ("starting", "training", "restarting", "restoring", "ending", "ended")
 _INCIDENT_KINDS = ("crash", "hang", "nan", "spike", "straggler", "lost_host")
+_HOST_STATES = ("active", "spare", "lost", "unfit")
 
 
 class Endpoint(Collector):
@@ -51,15 +52,44 @@ class Endpoint(Collector):
         yield restarts
         # Zeros from the start, or `increase()` would miss the first incident of each kind.
         kinds = Counter(dict.fromkeys(_INCIDENT_KINDS, 0))
-        kinds.update(incident.kind for incident in summary.incidents)
+        kinds.update(incident.kind for incident in _faults(summary))
         incidents = CounterMetricFamily("ftsup_incidents", "Faults found", labels=["run", "kind"])
         for kind, number in kinds.items():
             incidents.add_metric([run, kind], number)
         yield incidents
+        if summary.max_hosts > 1:
+            yield from _about_hosts(summary)
+
+
+def _faults(summary: Summary) -> list[IncidentSummary]:
+    return [each for each in summary.incidents if each.kind != "resize"]
+
+
+def _about_hosts(summary: Summary) -> Iterator[Metric]:
+    run, faults = summary.name, _faults(summary)
+    states = GaugeMetricFamily("ftsup_hosts", "Hosts by state", labels=["run", "state"])
+    for state in _HOST_STATES:
+        states.add_metric([run, state], sum(host.state == state for host in summary.hosts))
+    missing = GaugeMetricFamily("ftsup_hosts_missing", "Hosts it waits for", labels=["run"])
+    missing.add_metric([run], summary.hosts_missing)
+    ranks = GaugeMetricFamily("ftsup_host_ranks", "Ranks that a host runs", labels=["run", "host"])
+    own = CounterMetricFamily("ftsup_host_faults", "Faults on a host", labels=["run", "host"])
+    for host in summary.hosts:
+        ranks.add_metric([run, host.name], len(host.ranks))
+        own.add_metric([run, host.name], host.faults)
+    yield from (states, missing, ranks, own)
+    losses = sum(each.lost_supervisor for each in faults)
+    for name, meaning, number in (
+        ("resizes", "Times that the job took on more hosts", len(summary.incidents) - len(faults)),
+        ("lost_supervisors", "Lost hosts that took the whole job down", losses),
+    ):
+        counter = CounterMetricFamily(f"ftsup_{name}", meaning, labels=["run"])
+        counter.add_metric([run], number)
+        yield counter
 
 
 def _gauges(summary: Summary, step_age_s: float | None) -> list[tuple[str, str, float | None]]:
-    recoveries = [each.recover_s for each in summary.incidents if each.recover_s is not None]
+    recoveries = [each.recover_s for each in _faults(summary) if each.recover_s is not None]
     ready = summary.standby is not None and summary.standby.endswith("ready")
     return [
         ("steps_done", "Steps done; a redone step counts once", summary.step),

@@ -91,5 +91,6 @@ def _step_scalars(step: ev.Step, run: RunState) -> dict[str, float | None]:
         "ftsup/tokens_per_s": tokens / step.dt if tokens and step.dt > 0 else None,
         "ftsup/goodput": run.goodput(),
         "ftsup/restarts": run.restarts,
+        "ftsup/ranks": run.world_size if run.spans_hosts else None,
     }
     return step.metrics | {tag: value for tag, value in own.items() if value is not None}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.fold import RunState
@@ -36,9 +37,12 @@ class Story:
             max_retries=3,
         )
 
+    def host_of(self, rank: int) -> str:
+        return "host"
+
     def promote(self, after: float) -> Self:
         self.generation += 1
-        ranks = [ev.Placement(rank, "host", 100 + rank, rank) for rank in range(self.ranks)]
+        ranks = [ev.Placement(r, self.host_of(r), 100 + r, r) for r in range(self.ranks)]
         self.add(ev.GenerationStarted, self.generation, "hot", ranks)
         self.add(ev.RestoreStarted, self.generation, after=after)
         return self.add(
@@ -102,6 +106,63 @@ class Story:
         return log
 
 
+class HostStory(Story):
+    """`hosts` run `each` ranks apiece, the first coordinates, and `spares` join after them."""
+
+    def __init__(
+        self,
+        hosts: list[str],
+        each: int = 2,
+        spares: tuple[str, ...] = (),
+        least: int | None = None,
+    ) -> None:
+        self.lineup, self.each, self._spares = list(hosts), each, spares
+        self._limits = {"min_hosts": least or len(hosts), "max_hosts": len(hosts)}
+        super().__init__(len(hosts) * each)
+
+    def boot(self, after: float = 0.0) -> Self:
+        self.ranks = self._limits["max_hosts"] * self.each
+        super().boot(after)
+        self.events[-1] = replace(self.events[-1], host=self.lineup[0], **self._limits)
+        return self.join(*self.lineup, *self._spares)
+
+    def host_of(self, rank: int) -> str:
+        return self.lineup[rank // self.each]
+
+    def promote(self, after: float) -> Self:
+        self.ranks = len(self.lineup) * self.each
+        return super().promote(after)
+
+    def join(self, *names: str, after: float = 0.0) -> Self:
+        self.t += after
+        for name in names:
+            self.add(ev.HostJoined, name, 99)
+        return self
+
+    def lose(self, name: str, spare: str | None = None) -> Self:
+        """It is given up after 2 s. Without a spare, the next generation is smaller."""
+        since, at = self.t, self.lineup.index(name)
+        self.add(ev.HostLeft, name, "silent", "it sent no heartbeat for 2.00 s", after=2)
+        self.lineup[at : at + 1] = [spare] if spare else []
+        evidence = f"host {name} sent no heartbeat"
+        return self.incident("lost_host", None, 0, host=name, since=since, evidence=evidence)
+
+    def grow(self, name: str) -> Self:
+        self.join(name).steps(1).lineup.append(name)
+        evidence = f"the job grows to {len(self.lineup)} hosts, with {name}"
+        return self.incident("resize", None, 0, cause="grow", evidence=evidence).recover()
+
+
+def nodes(number: int) -> list[str]:
+    return [f"node{index + 1}" for index in range(number)]
+
+
+def shrink_and_grow() -> HostStory:
+    """Of three hosts, node2 is lost in step 10, and is back from step 16 on."""
+    story = HostStory(nodes(3), least=2).steps(10).lose("node2").recover(source="peer")
+    return story.steps(5, dt=1.5).grow("node2").steps(24)
+
+
 def crash_and_hang(ranks: int = 4) -> Story:
     """The last rank but one crashes in step 10, and rank 0 hangs in step 25."""
     story = Story(ranks).steps(10).sample().checkpoint()
@@ -143,10 +204,10 @@ def random_story(seed: int) -> Story:
 _ODD_VALUES = [0, -1, 1e308, -1e308, 1e-320, 1e10, 2**61, 10**30, None, "", "\x1b[2J[/]", [], {}]
 
 
-def damaged_log(seed: int) -> bytes:
-    """A random story with odd values, lines out of order and bytes gone wrong."""
+def damaged_log(seed: int, story: Story | None = None) -> bytes:
+    """A story, by default a random one, with odd values, lines out of order and bad bytes."""
     rng = random.Random(seed)
-    events = msgspec.to_builtins(random_story(seed).events)
+    events = msgspec.to_builtins((story or random_story(seed)).events)
     for _ in range(rng.randint(0, 30)):
         event = rng.choice(events)
         event[rng.choice(list(event))] = rng.choice(_ODD_VALUES)

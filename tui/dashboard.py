@@ -34,6 +34,9 @@ class Dashboard(Screen[None]):
         Binding("n", "incident(1)", "Incident"),
         Binding("N", "incident(-1)", show=False),
         Binding("p", "plots", "Plots"),
+        Binding("o", "hosts", show=False),
+        Binding("right_square_bracket", "move_host(1)", show=False),
+        Binding("left_square_bracket", "move_host(-1)", show=False),
         Binding("j,down", "move_rank(1)", show=False),
         Binding("k,up", "move_rank(-1)", show=False),
         Binding("pagedown", "move_rank(32)", show=False),
@@ -112,8 +115,9 @@ class Dashboard(Screen[None]):
         relaid = calm != self.has_class("calm")
         self.set_class(calm, "calm")
         ranks = self.query_one(Ranks)
-        rows = Ranks.rows_wanted(view.frame.run.world_size, ranks.size.width) + 2
-        ranks.styles.height = rows if self.has_class("roomy") else "1fr"
+        room = self.query_one("#lists").size.height * 3 // 4 - 2
+        roomy = self.has_class("roomy")
+        ranks.styles.height = ranks.rows_wanted(view, room) + 2 if roomy else "1fr"
         for panel in self.query(Panel):
             if at_once and isinstance(panel, Plot):
                 panel.hurry()
@@ -132,6 +136,8 @@ class Dashboard(Screen[None]):
         incident = self.view.shown_incident
         if incident is not None and incident.opened.rank is not None:
             self.view.rank = incident.opened.rank
+        elif incident is not None and incident.lost_ranks:
+            self.view.rank = incident.lost_ranks[0]
 
     def select_rank(self, rank: int | None) -> None:
         if rank is not None:
@@ -153,6 +159,19 @@ class Dashboard(Screen[None]):
     def action_move_rank(self, by: int) -> None:
         self.select_rank(self.view.rank + by)
 
+    def action_move_host(self, by: int) -> None:
+        if host := self.view.frame.host_of(self.view.rank):
+            rank = self.view.rank + by * len(host.ranks)
+            self.select_rank(rank if 0 <= rank < self.view.frame.run.world_size else None)
+
+    def action_hosts(self) -> None:
+        tabs: list[pages.Page] = [
+            ("All", lambda: pages.hosts_text(self.view, amiss_only=False), False),
+            ("Trouble", lambda: pages.hosts_text(self.view, amiss_only=True), False),
+        ]
+        if self.view.frame.hosts:
+            self.app.push_screen(Pager("Hosts", tabs))
+
     def action_ask_rank(self) -> None:
         self.app.push_screen(AskRank(self.view.frame.run.world_size), self.select_rank)
 
@@ -170,7 +189,9 @@ class Dashboard(Screen[None]):
 
     def action_open_rank(self) -> None:
         tabs = pages.rank_pages(self.view, self.source.run_dir)
-        self.app.push_screen(Pager(f"Rank {self.view.rank}", tabs))
+        host = self.view.frame.host_of(self.view.rank)
+        where = "" if host is None else f" on {host.label}"
+        self.app.push_screen(Pager(f"Rank {self.view.rank}{where}", tabs))
 
     def action_open_incident(self) -> None:
         view = self.view
@@ -199,4 +220,5 @@ class Dashboard(Screen[None]):
         raise NotImplementedError
 
     def action_help(self) -> None:
-        self.app.push_screen(Pager("Help", pages.help_pages(self.view.palette, self.mode_keys())))
+        tabs = pages.help_pages(self.view.palette, self.mode_keys(), bool(self.view.frame.hosts))
+        self.app.push_screen(Pager("Help", tabs))

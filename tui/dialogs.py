@@ -96,18 +96,19 @@ class ChooseFault(ModalScreen[str | None]):
         Binding("k", "move('up')"),
     ]
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, host: str | None) -> None:
         super().__init__()
-        self._rank = rank
+        self._target, self._effects = f"rank {rank}", FAULT_KINDS
+        if host is not None:
+            self._target += f" on {host}"
+            self._effects = FAULT_KINDS | {"container": "its whole host dies at once"}
 
     def compose(self) -> ComposeResult:
         options = [
             Option(Content.assemble((f"{kind:<11}", "bold"), effect), id=kind)
-            for kind, effect in FAULT_KINDS.items()
+            for kind, effect in self._effects.items()
         ]
-        with _box(
-            f"Inject a fault into rank {self._rank}", "enter choose · esc cancel", "question"
-        ):
+        with _box(f"Inject a fault into {self._target}", "enter choose · esc cancel", "question"):
             yield OptionList(*options)
 
     def action_move(self, where: str) -> None:

@@ -11,9 +11,11 @@ from textual.message import Message
 
 from ftsup.protocol.errors import FtsupError
 from ftsup.protocol.faults import FAULT_KINDS
+from ftsup.protocol.text import name_ranks
 from ftsup.tui import words
 from ftsup.tui.dashboard import Dashboard
 from ftsup.tui.dialogs import ChooseFault, Confirm
+from ftsup.tui.hosts import Host
 from ftsup.tui.live import Live
 from ftsup.tui.panels.base import Picked
 from ftsup.tui.replay import Replay
@@ -64,14 +66,37 @@ class LiveDashboard(Dashboard):
     def action_inject(self) -> None:
         # The selection moves by itself when a fault strikes; the question must not.
         rank = self.view.rank
+        host = self.view.frame.host_of(rank)
 
         def chosen(kind: str | None) -> None:
-            if kind is not None:
+            if kind == "container" and host is not None:
+                self._confirm("Inject", self._about_killing(host), lambda: self._kill(host, rank))
+            elif kind is not None:
                 question = f"Inject {kind} into rank {rank} of {self._name_of_run}?"
                 effect = f"{question}\n{FAULT_KINDS[kind][0].upper()}{FAULT_KINDS[kind][1:]}."
                 self._confirm("Inject", effect, lambda: self._live.inject(kind, rank))
 
-        self.app.push_screen(ChooseFault(rank), chosen)
+        self.app.push_screen(ChooseFault(rank, host.label if host else None), chosen)
+
+    def _about_killing(self, host: Host) -> str:
+        frame = self.view.frame
+        others = [each.state for each in frame.hosts if each.name != host.name]
+        if host.coordinates:
+            then = "It coordinates, so the job ends until it is started again."
+        elif "spare" in others:
+            then = "A spare takes its place."
+        elif others.count("active") < frame.summary.min_hosts:
+            then = "There is no spare, so the job waits for another host."
+        else:
+            then = "There is no spare, so the job shrinks."
+        effect = f"Its supervisor dies at once, with {name_ranks(host.ranks)}."
+        return f"Kill host {host.label} of {self._name_of_run}?\n{effect}\n{then}"
+
+    def _kill(self, host: Host, rank: int) -> str:
+        now = self.view.frame.host_of(rank)
+        if now is None or now.name != host.name:
+            raise FtsupError(f"rank {rank} is no longer on {host.label}, so nothing was injected")
+        return self._live.inject("container", rank)
 
     def action_save(self) -> None:
         self._confirm("Save", f"Save a checkpoint of {self._name_of_run} now?", self._live.save)

@@ -8,8 +8,8 @@ from pathlib import Path
 import jinja2
 
 from ftsup.protocol.fold import Incident, RunState
-from ftsup.protocol.text import printable
-from ftsup.tui import bars, curves, theme, waterfall, words
+from ftsup.protocol.text import count, printable
+from ftsup.tui import bars, curves, hosts, theme, waterfall, words
 from ftsup.tui.report import PostMortem
 
 # Beyond these a page grows without showing more.
@@ -51,6 +51,9 @@ def render_page(report: PostMortem) -> str:
         summary=report.summary,
         words=words,
         theme=theme,
+        count=count,
+        hosts=(every_host := hosts.list_hosts(report.summary)),
+        census=hosts.census(report.summary, every_host),
         printable=printable,
         place=lambda t: round(min(max(t - run.timeline.start, 0) / wall_s, 1) * 100, 3),
         spans=[

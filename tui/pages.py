@@ -9,10 +9,11 @@ from rich.text import Text
 from ftsup.protocol.fold import Incident, RunState
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.text import printable
-from ftsup.tui import waterfall, words
+from ftsup.tui import hosts, waterfall, words
 from ftsup.tui.panels.base import View
+from ftsup.tui.panels.hosts import host_table
 from ftsup.tui.panels.incidents import event_line
-from ftsup.tui.theme import BUCKET_MEANINGS, FORMER_CULPRIT, ROLES, Palette
+from ftsup.tui.theme import BUCKET_MEANINGS, FORMER_CULPRIT, HOST_STATES, RESIZE, ROLES, Palette
 
 TAIL_BYTES = 1 << 16
 TAIL_LINES = 400
@@ -31,6 +32,18 @@ e  f         all recent events; only the faults
 p            plots on the whole screen
 T            light or dark
 q            quit; the run goes on"""
+_HOST_KEYS = """\
+[ ]          previous and next host
+o            all hosts"""
+_HOST_STATES = {
+    "overdue": "has missed heartbeats, and is not yet given up",
+    "lost": "is out of the job",
+    "unfit": "has a broken GPU, and only coordinates",
+    "spare": "waits to take a lost host's place",
+    "joined": "waits for the job to start",
+    "active": "runs ranks",
+    "exited": "has left, since its coordinator is lost",
+}
 _ROLES = {
     "culprit": "caused the incident",
     "suspect": "stopped or silent, with no verdict yet",
@@ -90,7 +103,7 @@ def rank_pages(view: View, run_dir: RunDir | None) -> list[Page]:
 
 def incident_text(run: RunState, incident: Incident, palette: Palette, width: int = 64) -> Text:
     opened, now = incident.opened, run.timeline.end
-    (symbol, level), (verdict, outcome) = words.mark(opened), words.verdict(incident, now)
+    (symbol, level), (verdict, outcome) = words.mark(opened), words.verdict(run, incident)
     at = words.clock(incident.fault_t - run.timeline.start)
     lines = [
         Text.assemble(
@@ -118,7 +131,16 @@ def events_text(view: View, faults_only: bool) -> Text:
     return Text("\n").join(lines) if lines else Text("None", view.palette.muted)
 
 
-def help_pages(palette: Palette, mode_keys: str) -> list[Page]:
+def hosts_text(view: View, amiss_only: bool) -> Text:
+    frame = view.frame
+    shown = [host for host in frame.hosts if not amiss_only or host.is_amiss or host.faults]
+    lines = host_table(view, shown) if shown else [Text("None", view.palette.muted)]
+    return Text("\n").join([Text(hosts.census(frame.summary, frame.hosts)), Text(), *lines])
+
+
+def help_pages(palette: Palette, mode_keys: str, has_hosts: bool) -> list[Page]:
+    if has_hosts:
+        mode_keys += f"\n{_HOST_KEYS}"
     keys = Text("\n").join(
         Text.assemble((line[:13], f"bold {palette.accent}"), line[13:])
         for line in f"{mode_keys}\n{_KEYS}".strip().splitlines()
@@ -126,6 +148,12 @@ def help_pages(palette: Palette, mode_keys: str) -> list[Page]:
     symbols = Text()
     for role, (symbol, level) in ROLES.items():
         symbols.append(f"{symbol} {role:<14}", palette.level(level)).append(f"{_ROLES[role]}\n")
+    if has_hosts:
+        for state, (symbol, level) in HOST_STATES.items():
+            symbols.append(f"\n{symbol} {state:<14}", palette.level(level))
+            symbols.append(f"a host that {_HOST_STATES[state]}")
+        symbols.append(f"\n{RESIZE} {'resize':<14}", palette.accent)
+        symbols.append("the job took on more hosts, which is no fault\n")
     for bucket, meaning in BUCKET_MEANINGS.items():
         symbols.append(f"\n{palette.fill(bucket, '■')} ", palette.buckets[bucket])
         symbols.append(f"{words.label(bucket):<14}{meaning}")

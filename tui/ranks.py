@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from ftsup.protocol.control import RankStatus, Status
 from ftsup.protocol.fold import Incident, RunState
+from ftsup.tui.hosts import Host
+from ftsup.tui.theme import FORMER_CULPRIT, ROLES
 
+_URGENCY = {role: index for index, role in enumerate(ROLES)}
 _CULPRIT_STATES = {"crash": "crashed", "hang": "hung", "nan": "NaN", "straggler": "slow"}
 _LIVE_ROLES = {
     "starting": "starting",
@@ -32,29 +35,62 @@ class Rank:
     faults: int = 0
 
 
-def list_ranks(run: RunState, alive: bool, status: Status | None) -> list[Rank]:
+def list_ranks(run: RunState, alive: bool, status: Status | None, hosts: list[Host]) -> list[Rank]:
+    if hosts and run.generation is None:
+        # How many there will be depends on the hosts that come.
+        return []
     ranks = _from_log(run, alive)
     if status is not None and run.generation and status.generation == run.generation.generation:
         for beat in status.ranks:
             if 0 <= beat.rank < len(ranks):
                 _add_heartbeat(ranks[beat.rank], beat)
-    faults = Counter(each.opened.rank for each in run.incidents if each.opened.action != "warn")
-    for rank in ranks:
-        rank.faults = faults.get(rank.rank, 0)
+    _count_faults(run, ranks)
     if alive and run.activity == "training":
         _mark_straggler(run, ranks)
         fault = run.undetected
         if status is None and fault is not None and 0 <= fault.rank < len(ranks):
-            ranks[fault.rank].role, ranks[fault.rank].state = "suspect", "injected"
-    if (incident := _current_incident(run)) is not None:
+            host = run.host_of(fault.rank) if fault.kind == "container" else None
+            _mark(ranks, run.ranks_of(host) or [fault.rank], "suspect", "injected")
+    if (incident := _current_incident(run)) is not None and not incident.opened.lost_member:
         _mark_incident(incident, ranks)
+    for each in hosts:
+        if each.state == "overdue":
+            _mark(ranks, each.ranks, "suspect", "overdue")
+        elif each.state not in ("active", "exited"):
+            _mark(ranks, each.ranks, "culprit", "lost")
     return ranks
+
+
+def worst(ranks: list[Rank]) -> tuple[str, str]:
+    """A recovery is over in a moment, so a rank that has been at fault stays marked."""
+    found = min(ranks, key=lambda rank: (_URGENCY[rank.role], -rank.faults))
+    was_at_fault = found.faults and found.role in ("running", "exited")
+    return (FORMER_CULPRIT, "warn") if was_at_fault else ROLES[found.role]
+
+
+def _mark(ranks: list[Rank], numbers: list[int], role: str, state: str) -> None:
+    for number in numbers:
+        if 0 <= number < len(ranks):
+            ranks[number].role, ranks[number].state = role, state
+
+
+def _count_faults(run: RunState, ranks: list[Rank]) -> None:
+    """On another host the same number is another device, with a record of its own."""
+    faults = Counter(
+        (opened.rank, opened.host if run.hosts else None)
+        for opened in (each.opened for each in run.incidents)
+        if opened.action != "warn" and not opened.lost_member
+    )
+    for rank in ranks:
+        rank.faults = faults.get((rank.rank, rank.host if run.hosts else None), 0)
 
 
 def _from_log(run: RunState, alive: bool) -> list[Rank]:
     role, state, phase = "starting", run.activity, None
     if run.ended is not None or not alive:
         role, state = "exited", "exited" if run.ended else "lost"
+    elif run.hosts_missing:
+        role, state = "waiting", "waiting"
     elif run.activity == "training":
         role, state = "running", "running"
         phase = "redo" if run.recovering else "step" if run.reports_steps else None

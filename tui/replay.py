@@ -232,6 +232,10 @@ class Replay(Source):
             alive=self._alive_at_end or not self.at_end,
             mode=f"REPLAY {motion} {words.clock(self.position - self.start)} / {length}",
             span_s=span_s,
-            faults_to_come_s=[incident.fault_t - self.start for incident in to_come],
+            faults_to_come_s=[
+                incident.fault_t - self.start
+                for incident in to_come
+                if not incident.opened.is_resize
+            ],
             notices=recording.reader.omissions.notices(growing=self._alive_at_end),
         )

@@ -9,13 +9,22 @@ from rich.text import Text
 
 from ftsup.protocol.fold import Incident, RunState
 from ftsup.protocol.summary import Cost, Summary
-from ftsup.protocol.text import count
+from ftsup.protocol.text import count, count_incidents
 from ftsup.protocol.units import format_bytes
-from ftsup.tui import bars, waterfall, words
-from ftsup.tui.theme import BUCKET_MEANINGS, CHECKPOINT, FAULT, PRINTED, Palette
+from ftsup.tui import bars, hosts, waterfall, words
+from ftsup.tui.theme import (
+    BUCKET_MEANINGS,
+    CHECKPOINT,
+    FAULT,
+    HOST_STATES,
+    PRINTED,
+    RESIZE,
+    Palette,
+)
 
 MAX_WIDTH = 100
 DETAIL_LINES = 6
+MOST_HOSTS = 16
 
 
 @dataclass
@@ -28,17 +37,24 @@ class PostMortem:
     @property
     def level(self) -> str:
         levels = {"finished": "good", "running": "good", "stopped": "warn"}
-        return levels.get(self.summary.state, "bad")
+        return "warn" if self.summary.hosts_missing else levels.get(self.summary.state, "bad")
 
     @property
     def subtitle(self) -> str:
         summary = self.summary
         device = summary.device_name or summary.device
-        return words.one_line(f"{summary.job} · {summary.world_size:,} × {device}")
+        hardware = f"{summary.world_size:,} × {device}{hosts.spread_over(summary)}"
+        return words.one_line(f"{summary.job} · {hardware}")
+
+    @property
+    def has_resized(self) -> bool:
+        return any(incident.opened.is_resize for incident in self.run.incidents)
 
     @property
     def ending(self) -> str | None:
-        """Why the run is not finished, if it has ended."""
+        """Why the run is not finished, if it has ended or cannot go on."""
+        if shortage := hosts.shortage(self.summary):
+            return f"{shortage.capitalize()}."
         if self.summary.state == "lost":
             return "The log ends with no word from the supervisor; the same command resumes."
         reason = self.summary.reason
@@ -103,13 +119,16 @@ class PostMortem:
 
     def consequences(self, incident: Incident) -> list[str]:
         parts = words.consequences(self.run, incident)
-        # A lost host's time is mostly downtime, for which nothing is charged.
-        if self.cost and incident.opened.action != "warn" and incident.opened.kind != "lost_host":
+        # A lost supervisor's time is mostly downtime, for which nothing is charged.
+        if self.cost and incident.opened.action != "warn" and not incident.opened.lost_supervisor:
             parts.append(words.money(self.cost.of(self.run.lost_s(incident))))
         return parts
 
     def evictions(self) -> list[str]:
-        return [words.describe(eviction)[2] for eviction in self.run.evictions]
+        return [
+            (f"{words.host(each.host)}: " if self.run.spans_hosts else "") + words.describe(each)[2]
+            for each in self.run.evictions
+        ]
 
 
 def print_report(report: PostMortem, console: Console | None = None) -> None:
@@ -129,17 +148,41 @@ def print_report(report: PostMortem, console: Console | None = None) -> None:
         figures.add_row(Text(label, palette.muted), Text(value, "bold"), Text(remark))
     console.print(Padding(figures, (1, 2), expand=False))
     _print_time(report, console, palette)
+    if summary.hosts:
+        _print_hosts(summary, console, palette)
     console.print()
-    console.print(Text(count(len(summary.incidents), "incident"), "bold"))
+    console.print(Text(count_incidents(each.kind for each in summary.incidents), "bold"))
     for incident in report.run.incidents:
         _print_incident(report, incident, console, palette)
     for eviction in report.evictions():
         console.print(Text(f"\n{FAULT} {eviction}", palette.bad))
 
 
+def _print_hosts(summary: Summary, console: Console, palette: Palette) -> None:
+    every = hosts.list_hosts(summary)
+    shown, rest = hosts.most_notable(every, MOST_HOSTS)
+    census = (f"  {hosts.census(summary, every)}", palette.muted)
+    console.print(Text.assemble(("\nHosts", "bold"), census))
+    table = Table.grid(padding=(0, 2))
+    for _ in range(4):
+        table.add_column(overflow="fold")
+    for host in shown:
+        symbol, level = HOST_STATES[host.state]
+        table.add_row(
+            Text.assemble((f"{symbol} ", palette.level(level)), host.label),
+            Text(host.rank_names),
+            Text(count(host.faults, "fault") if host.faults else "", palette.bad),
+            Text(host.story, palette.level(level if host.is_amiss else "muted")),
+        )
+    console.print(Padding(table, (0, 2), expand=False))
+    if rest:
+        console.print(Text(f"  {rest}; --html and --json list them all", palette.muted))
+
+
 def _print_time(report: PostMortem, console: Console, palette: Palette) -> None:
     run, width = report.run, console.width - 4
-    key = (f"  {FAULT} fault  {CHECKPOINT} checkpoint", palette.muted)
+    resize = f"  {RESIZE} resize" if report.has_resized else ""
+    key = (f"  {FAULT} fault  {CHECKPOINT} checkpoint{resize}", palette.muted)
     console.print(Text.assemble(("Where the time went", "bold"), key))
     marks = bars.join_cells(bars.marks(run, run.wall_s, width, palette))
     strip = bars.strip(run, run.wall_s, width, 1, palette)
@@ -164,7 +207,7 @@ def _print_incident(
 ) -> None:
     run, opened = report.run, incident.opened
     (symbol, level), now = words.mark(opened), run.timeline.end
-    verdict, outcome = words.verdict(incident, now)
+    verdict, outcome = words.verdict(run, incident)
     at = words.clock(incident.fault_t - run.timeline.start)
     title = (f"\n{symbol} {words.headline(incident)}", f"bold {palette.level(level)}")
     console.print(

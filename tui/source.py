@@ -10,6 +10,7 @@ from ftsup.protocol.errors import UsageError
 from ftsup.protocol.fold import RunState
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.summary import Summary, summarize
+from ftsup.tui.hosts import Host, list_hosts
 from ftsup.tui.ranks import Rank, list_ranks
 
 
@@ -37,7 +38,14 @@ class Frame:
 
     @cached_property
     def ranks(self) -> list[Rank]:
-        return list_ranks(self.run, self.alive, self.status)
+        return list_ranks(self.run, self.alive, self.status, self.hosts)
+
+    @cached_property
+    def hosts(self) -> list[Host]:
+        return list_hosts(self.summary, self.status) if self.run.hosts else []
+
+    def host_of(self, rank: int) -> Host | None:
+        return next((host for host in self.hosts if rank in host.ranks), None)
 
 
 class Source(ABC):

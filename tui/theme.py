@@ -25,7 +25,7 @@ class Palette:
 
     def level(self, name: str) -> str:
         colours = {"good": self.good, "warn": self.warn, "bad": self.bad, "muted": self.muted}
-        return colours.get(name, self.text)
+        return self.accent if name == "accent" else colours.get(name, self.text)
 
 
 def _buckets(colours: str) -> dict[str, str]:
@@ -81,7 +81,7 @@ BUCKET_MEANINGS = {
     "shutdown": "the last checkpoint and the ranks' exit",
 }
 
-FAULT, WARNING, CHECKPOINT, FORMER_CULPRIT = "✖", "▲", "◆", "◉"
+FAULT, WARNING, CHECKPOINT, FORMER_CULPRIT, RESIZE = "✖", "▲", "◆", "◉", "↕"
 # By a rank's role: its symbol and level. Most urgent first, for cells that stand for several ranks.
 ROLES = {
     "culprit": (FAULT, "bad"),
@@ -90,5 +90,15 @@ ROLES = {
     "waiting": ("○", "warn"),
     "starting": ("↻", "muted"),
     "running": ("●", "good"),
+    "exited": ("·", "muted"),
+}
+# The same for a host's state.
+HOST_STATES = {
+    "overdue": ("?", "warn"),
+    "lost": (FAULT, "bad"),
+    "unfit": (WARNING, "warn"),
+    "spare": ("□", "accent"),
+    "joined": ("□", "muted"),
+    "active": ("■", "good"),
     "exited": ("·", "muted"),
 }

@@ -21,7 +21,8 @@ def bucket_of(part: str) -> str:
 def parts_of(incident: Incident, now: float) -> Parts:
     """A recovery's phases. A straggler gets a step's work and the wait that it adds."""
     if incident.opened.action != "warn":
-        return incident.phases(now)
+        # A resize is planned, so there is nothing to detect.
+        return incident.phases(now)[incident.opened.is_resize :]
     added_s, step_s = incident.opened.cost_per_step_s, incident.step_time_s
     if added_s is None or step_s is None or not 0 < added_s < step_s:
         return []
@@ -39,7 +40,7 @@ def draw(incident: Incident, now: float, width: int, palette: Palette) -> list[T
 def draw_unfinished(parts: Parts, step_s: float | None, width: int, palette: Palette) -> list[Text]:
     # Scaled to the time so far, the bars would always be full and never seem to move.
     rows = _rows(parts, max(step_s or 0.0, 0.5), width, palette)
-    return rows + [Text(name, palette.faint) for name in PHASES[len(parts) :]]
+    return rows + [Text(name, palette.faint) for name in PHASES[PHASES.index(parts[-1][0]) + 1 :]]
 
 
 def _rows(parts: Parts, to_come_s: float, width: int, palette: Palette) -> list[Text]:

@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.fold import Incident, RunState
 from ftsup.protocol.text import count, printable
 from ftsup.protocol.units import format_bytes, format_duration
-from ftsup.tui.theme import CHECKPOINT, FAULT, WARNING
+from ftsup.tui.theme import CHECKPOINT, FAULT, RESIZE, WARNING
 
 NONE = "–"
 _LONG_PATH = re.compile(r'File "/[^"\n]{1,300}/([^"/\n]+/[^"/\n]+)"')
@@ -27,6 +28,14 @@ def one_line(text: str, limit: int = 2000) -> str:
 
 def label(name: str) -> str:
     return one_line(name, 60).replace("_", " ")
+
+
+def host(name: str) -> str:
+    return one_line(name, 100) or '""'
+
+
+def hosts(names: Sequence[str]) -> str:
+    return ", ".join(map(host, names)) if len(names) <= 2 else count(len(names), "host")
 
 
 def duration(seconds: float | None) -> str:
@@ -72,6 +81,8 @@ def kind(name: str) -> str:
 
 def mark(opened: ev.IncidentOpened) -> tuple[str, str]:
     """An incident's symbol and level."""
+    if opened.is_resize:
+        return RESIZE, "accent"
     return (WARNING, "warn") if opened.action == "warn" else (FAULT, "bad")
 
 
@@ -79,11 +90,32 @@ def headline(incident: Incident) -> str:
     """As in `crash on rank 2 at step 20`."""
     opened = incident.opened
     text = kind(opened.kind)
-    if opened.rank is not None:
+    if incident.lost_coordinator is not None:
+        text = f"lost coordinator {host(incident.lost_coordinator)}"
+    elif opened.lost_member:
+        text += f" {host(opened.host or '')}"
+    elif opened.rank is not None:
         text += f" on rank {opened.rank}"
-    elif opened.kind != "lost_host":
+        text += "" if opened.host is None else f" ({host(opened.host)})"
+    elif opened.kind not in ("lost_host", "resize"):
         text += ", rank unknown,"
     return text.rstrip(",") if incident.step is None else f"{text} at step {incident.step:,}"
+
+
+def nickname(incident: Incident) -> str:
+    """As in `crash r2`, for where there is no room for a headline."""
+    opened = incident.opened
+    if opened.lost_member:
+        return f"lost {host(opened.host or '')}"
+    if incident.lost_coordinator is not None:
+        return "lost coordinator"
+    return kind(opened.kind) + ("" if opened.rank is None else f" r{opened.rank}")
+
+
+def target(run: RunState, fault: ev.FaultInjected) -> str:
+    """What a fault that is yet to be found was injected into."""
+    name = run.host_of(fault.rank) if fault.kind == "container" else None
+    return f"rank {fault.rank}" if name is None else f"host {host(name)}"
 
 
 def cause(incident: Incident) -> str:
@@ -93,19 +125,24 @@ def cause(incident: Incident) -> str:
     return f"{text} (injected" + (")" if incident.injected == text else f" {incident.injected})")
 
 
-def verdict(incident: Incident, now: float) -> tuple[str, str]:
+def verdict(run: RunState, incident: Incident) -> tuple[str, str]:
     """How it went or is going, in a few words, and the level of that."""
-    action = incident.opened.action
+    action, now = incident.opened.action, run.timeline.end
     if action == "warn":
         return "warned; training went on", "warn"
     if action != "restart":
         return ("the run stopped" if action == "stop" else "the run failed"), "bad"
     if incident.recovered_t is not None:
-        return f"recovered in {duration(incident.recovered_t - incident.fault_t)}", "good"
+        done = "resized" if incident.opened.is_resize else "recovered"
+        return f"{done} in {duration(incident.recovered_t - incident.fault_t)}", "good"
+    if incident.abandoned_t is not None and incident.opened.is_resize:
+        return "the run ended first", "muted"
     if incident.abandoned_t is not None:
         return "the run ended before it recovered", "bad"
+    if run.hosts_missing:
+        return f"waiting for {count(run.hosts_missing, 'more host')}", "warn"
     doing = {"restart": "restarting all ranks", "restore": "restoring", "redo": "redoing"}
-    return doing[incident.phases(now)[-1][0]], "warn"
+    return doing[incident.phases(now)[-1][0]], "accent" if incident.opened.is_resize else "warn"
 
 
 def consequences(run: RunState, incident: Incident) -> list[str]:
@@ -113,14 +150,19 @@ def consequences(run: RunState, incident: Incident) -> list[str]:
     parts = []
     if incident.ranks_after not in (None, incident.ranks_before):
         parts.append(f"{incident.ranks_before} → {incident.ranks_after} ranks")
-    if incident.opened.action != "warn":
+    # A resize names its hosts in the evidence.
+    if incident.opened.is_resize:
+        parts.append(f"{duration(run.lost_s(incident))} without training")
+    elif incident.opened.action != "warn":
+        if incident.hosts_added:
+            parts.append(f"{hosts(incident.hosts_added)} stepped in")
         parts.append(f"{duration(run.lost_s(incident))} lost")
     if incident.opened.cost_per_step_s is not None:
         parts.append(f"adds {duration(incident.opened.cost_per_step_s)} to each step")
     if incident.steps_redone is not None:
         parts.append(f"{count(incident.steps_redone, 'step')} redone")
     if incident.restored_from is not None:
-        parts.append(f"from {_source(incident.restored_from)}")
+        parts.append(f"from {source(incident.restored_from)}")
     return parts
 
 
@@ -131,7 +173,7 @@ def innermost(opened: ev.IncidentOpened, rows: int) -> list[str]:
     return lines[:rows] if "most recent call first" in opened.detail else lines[-rows:]
 
 
-def _source(name: str) -> str:
+def source(name: str) -> str:
     return _SOURCES.get(name) or label(name)
 
 
@@ -145,6 +187,8 @@ def _trouble(event: ev.Event) -> tuple[str, str, str] | None:
     match event:
         case ev.IncidentOpened():
             return *mark(event), f"{kind(event.kind)}: {event.evidence}"
+        case ev.HostLeft():
+            return FAULT, "bad", f"host {host(event.host)} is out: {event.reason}"
         case ev.FaultInjected():
             return "↯", "warn", f"injected {event.kind} into rank {event.rank}"
         case ev.RolledBack():
@@ -169,7 +213,7 @@ def _trouble(event: ev.Event) -> tuple[str, str, str] | None:
 def _routine(event: ev.Event) -> tuple[str, str, str]:
     match event:
         case ev.TrainingStarted() if event.step is not None:
-            loaded = "" if event.source == "start" else f", restored from {_source(event.source)}"
+            loaded = "" if event.source == "start" else f", restored from {source(event.source)}"
             return "●", "good", f"training from step {event.step:,}{loaded}"
         case ev.CheckpointCommitted():
             size = f"{format_bytes(event.bytes)} in {duration(event.write_s)}"
@@ -181,6 +225,8 @@ def _routine(event: ev.Event) -> tuple[str, str, str]:
             return "✔", "good", f"finished: {event.reason}"
         case ev.Notice():
             return "·", "text", event.text
+        case ev.HostJoined():
+            return "+", "text", f"host {host(event.host)} joined"
     return "·", "muted", _detail(event)
 
 
@@ -191,7 +237,9 @@ def _detail(event: ev.Event) -> str:
             return f"supervisor started{where}: {event.job}"
         case ev.GenerationStarted():
             how = "started" if event.standby == "off" else f"promoted from {event.standby} standby"
-            return f"generation {event.generation} {how}, {count(len(event.ranks), 'rank')}"
+            ranks, names = count(len(event.ranks), "rank"), {place.host for place in event.ranks}
+            where = f" on {len(names):,} hosts" if len(names) > 1 else ""
+            return f"generation {event.generation} {how}, {ranks}{where}"
         case ev.TrainingStarted():
             return "the script is running"
         case ev.PhaseStarted():

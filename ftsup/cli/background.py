@@ -13,18 +13,25 @@ from ftsup.cli.follower import Follower
 from ftsup.cli.foreground import report_finished
 from ftsup.cli.narration import run_argument
 from ftsup.cli.prepare import AlreadyFinished, Wishes, prepare
-from ftsup.protocol.errors import EXIT_FINISHED, FtsupError
-from ftsup.protocol.events import HostJoined
+from ftsup.protocol.errors import EXIT_FINISHED, EXIT_USAGE, FtsupError, UsageError
+from ftsup.protocol.events import HostJoined, HostLeft
 from ftsup.protocol.fold import RunState
 from ftsup.protocol.launch import encode_launch
 from ftsup.protocol.rundir import RunDir
-from ftsup.protocol.summary import summarize
+from ftsup.protocol.summary import summarize, summarize_hosts
+from ftsup.protocol.text import count
+from ftsup.supervisor.cluster.addresses import host_name
 from ftsup.supervisor.shell.children import last_output, python_command
 from ftsup.supervisor.startup import Startup
 
 _DAEMON = "ftsup.supervisor.shell.daemon"
 _POLL_S = 0.05
 _INTERRUPTED = 130
+# Whoever starts hosts one by one needs the prompt back to start the next.
+_FOR_OTHER_HOSTS_S = 5.0
+_UNDER_SRUN = (
+    "Slurm may kill the daemon as soon as this command returns; under srun, use `ftsup run`"
+)
 
 
 def start_daemon(wishes: Wishes, as_json: bool) -> int:
@@ -33,24 +40,29 @@ def start_daemon(wishes: Wishes, as_json: bool) -> int:
         return report_finished(startup, as_json)
     run = RunDir(Path(startup.run_dir))
     follower = Follower(run, quiet=as_json, config=startup.config)
+    state, earlier = follower.state, list(follower.state.hosts.values())
+    if wishes.rendezvous is not None and wishes.rendezvous.launched_from:
+        follower.say(f"warning: {_UNDER_SRUN}", "yellow")
     daemon, name = spawn_daemon(startup, python_command(_DAEMON), {}), run_argument(run)
+    missing, missing_since = 0, time.monotonic()
     try:
         while True:
             has_exited = daemon.poll() is not None
             follower.catch_up()
-            is_ours = (
-                _has_joined(follower.state, daemon.pid)
-                if startup.is_member
-                else follower.events_seen
-            )
-            if has_exited or (is_ours and is_training(follower.state)):
+            host = _joined_as(state, daemon.pid, earlier)
+            is_ours = host is not None if startup.is_member else follower.events_seen
+            if not is_ours or state.hosts_missing != missing:
+                missing, missing_since = state.hosts_missing, time.monotonic()
+            is_stuck = missing and time.monotonic() - missing_since > _FOR_OTHER_HOSTS_S
+            if has_exited or (is_ours and (is_stuck or is_training(state))):
                 break
             time.sleep(_POLL_S)
     except KeyboardInterrupt:
         follower.say(f"it goes on starting; end it with: ftsup stop {name}")
         return _INTERRUPTED
-    state = follower.state
     if has_exited and not (follower.events_seen and state.ended):
+        if startup.is_member and daemon.returncode == EXIT_USAGE:
+            raise UsageError(_last_words(run))
         raise FtsupError(
             f"the supervisor ended while starting, with code {daemon.returncode}\n"
             + last_output(run.supervisor_log)
@@ -61,7 +73,12 @@ def start_daemon(wishes: Wishes, as_json: bool) -> int:
         )
     if state.ended is not None:
         return state.ended.exit_code
-    follower.say(f"training, under a supervisor with pid {daemon.pid}", "bold green")
+    doing, style = "training", "bold green"
+    if missing:
+        doing, style = f"waiting for {count(missing, 'more host')}", "bold"
+    elif any(each.name == host and not each.ranks for each in summarize_hosts(state)):
+        doing = f"{host} stands by while the job trains"
+    follower.say(f"{doing}, under a supervisor with pid {daemon.pid}", style)
     follower.say(f"watch it with: ftsup tui {name}")
     return EXIT_FINISHED
 
@@ -89,8 +106,21 @@ def spawn_daemon(
     return daemon
 
 
-def _has_joined(state: RunState, pid: int) -> bool:
-    return any(isinstance(news, HostJoined) and news.pid == pid for news in state.hosts.values())
+def _joined_as(state: RunState, pid: int, earlier: list[HostJoined | HostLeft]) -> str | None:
+    """Containers hand out the same pids, and the coordinator numbers a name that is taken."""
+    own = host_name()
+    for name, news in state.hosts.items():
+        is_like_ours = isinstance(news, HostJoined) and news.pid == pid
+        if is_like_ours and own in (name, name.rpartition("-")[0]) and news not in earlier:
+            return name
+    return None
+
+
+def _last_words(run: RunDir) -> str:
+    """All hosts write to one log, and a member signs its lines."""
+    signature, lines = f"{host_name()}: ", last_output(run.supervisor_log).splitlines()
+    own = [line.removeprefix(signature) for line in lines if line.startswith(signature)]
+    return own[-1] if own else "\n".join(lines)
 
 
 def is_training(state: RunState) -> bool:

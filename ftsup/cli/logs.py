@@ -10,6 +10,9 @@ from ftsup.cli.common import JsonOption, RunArgument
 def logs(
     run: RunArgument = None,
     rank: Annotated[int | None, typer.Option(metavar="R", help="Only this rank.")] = None,
+    host: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only the ranks that ran on this host.")
+    ] = None,
     generation: Annotated[
         int | None,
         typer.Option("--gen", metavar="G", help="Only this generation. Default: all that ran."),
@@ -26,4 +29,4 @@ def logs(
     from ftsup.cli.rank_output import print_output
     from ftsup.protocol.rundir import find_run
 
-    print_output(find_run(run), rank, generation, lines, follow, as_json)
+    print_output(find_run(run), rank, host, generation, lines, follow, as_json)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ftsup.protocol import events as ev
 from ftsup.protocol.fold import Incident, RunState
 from ftsup.protocol.rundir import MIRRORS, RUNS, RunDir
-from ftsup.protocol.text import count
+from ftsup.protocol.text import count, count_incidents
 from ftsup.protocol.units import format_bytes, format_duration
 
 # `ftsup status` shares the lines below, and must not wait for what only a narrator needs.
@@ -32,14 +32,19 @@ def run_argument(run: RunDir) -> str:
     return shlex.quote(run.name) if under_runs else shown_path(run)
 
 
-def resume_command(run: RunDir) -> str:
+def resume_command(run: RunDir, on_hosts: bool = False) -> str:
     if run.modal_file.exists():
         return f"ftsup modal start --name {shlex.quote(run.name)}"
+    if on_hosts:
+        return f"the same command on every host, and --run-dir {shown_path(run)}"
     return f"ftsup start --run-dir {shown_path(run)}"
 
 
 def recovery_line(incident: Incident) -> str:
     assert incident.recovered_t is not None
+    if incident.opened.is_resize:
+        took = format_duration(incident.recovered_t - incident.fault_t)
+        return f"resized from {incident.ranks_before} to {incident.ranks_after} ranks in {took}"
     phases = incident.phases(incident.recovered_t)
     source = _SOURCES.get(incident.restored_from or "", incident.restored_from)
     origin = f" from {source}"
@@ -50,6 +55,10 @@ def recovery_line(incident: Incident) -> str:
     line += f" ({', '.join(f'{name} {format_duration(seconds)}' for name, seconds in phases)})"
     if incident.steps_redone is not None:
         line += f", {count(incident.steps_redone, 'step')} redone"
+    if incident.hosts_added:
+        line += f"; {', '.join(incident.hosts_added)} stepped in"
+    elif incident.opened.lost_member and incident.ranks_after != incident.ranks_before:
+        line += f"; going on with {count(incident.ranks_after or 0, 'rank')}"
     return line
 
 
@@ -112,7 +121,9 @@ class Narrator:
             case ev.Notice():
                 return [(event.text, "")]
             case ev.FaultInjected():
-                return [(f"injecting: {event.kind} on rank {event.rank}", "magenta")]
+                host = self.state.host_of(event.rank)
+                where = "" if host is None else f" ({host})"
+                return [(f"injecting: {event.kind} on rank {event.rank}{where}", "magenta")]
             case ev.IncidentOpened():
                 return self._incident(event)
             case ev.RolledBack():
@@ -174,7 +185,7 @@ class Narrator:
                 lines.append((detail, "dim"))
         # Where the run fails of it, the last line gives the evidence.
         if event.action != "fail":
-            style = "yellow" if event.action == "warn" or event.kind == "resize" else "red"
+            style = "" if event.is_resize else "yellow" if event.action == "warn" else "red"
             lines.append((incident_line(event.kind, event.step, event.evidence), style))
         return [line for line in lines if line[0]]
 
@@ -183,9 +194,7 @@ class Narrator:
         at = f" at step {state.step}" if state.reports_steps else ""
         resume = f"resume with: {resume_command(self._run)}"
         if state.hosts and not self._run.modal_file.exists():
-            resume = (
-                f"resume with the same command on every host, and --run-dir {shown_path(self._run)}"
-            )
+            resume = f"resume with {resume_command(self._run, on_hosts=True)}"
         if event.state == "failed":
             logs = f"ftsup logs {run_argument(self._run)}"
             if self._run.modal_file.exists():
@@ -200,4 +209,5 @@ class Narrator:
         line = f"finished{at} in {format_duration(state.wall_s)}"
         if (goodput := state.goodput()) is not None:
             line += f", goodput {goodput:.1%}"
-        return [(f"{line}, {count(len(state.incidents), 'incident')}", "bold green")]
+        incidents = count_incidents(each.opened.kind for each in state.incidents)
+        return [(f"{line}, {incidents}", "bold green")]

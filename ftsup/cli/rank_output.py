@@ -12,6 +12,7 @@ from ftsup.protocol.eventlog import LogReader
 from ftsup.protocol.rundir import RunDir
 
 _POLL_S = 0.2
+_MOST_NAMES = 16
 _LONGEST_LINE_BYTES = 1 << 16
 
 
@@ -36,24 +37,45 @@ class Tail:
 
 
 def print_output(
-    run: RunDir, rank: int | None, only: int | None, last: int | None, follow: bool, as_json: bool
+    run: RunDir,
+    rank: int | None,
+    host: str | None,
+    only: int | None,
+    last: int | None,
+    follow: bool,
+    as_json: bool,
 ) -> None:
     reader = LogReader(run.events)
     tails: dict[tuple[int, int], Tail] = {}
+    sizes: dict[int, int] = {}
+    names: dict[str, None] = {}
+    hosts: dict[tuple[int, int], str] = {}
+    spans_hosts = False
 
-    def find_new_generations() -> dict[int, int]:
-        sizes = {
-            event.generation: len(event.ranks)
-            for event in reader.read()
-            if isinstance(event, ev.GenerationStarted)
-        }
-        for generation, size in sizes.items():
-            for each in range(size):
-                if only in (None, generation) and rank in (None, each):
-                    tails[generation, each] = Tail(run.rank_log(generation, each))
-        return sizes
+    def find_new_generations() -> None:
+        nonlocal spans_hosts
+        for event in reader.read():
+            if isinstance(event, ev.SupervisorStarted):
+                spans_hosts, names[event.host] = event.max_hosts > 1, None
+            elif isinstance(event, ev.HostJoined):
+                names[event.host] = None
+            elif isinstance(event, ev.GenerationStarted):
+                sizes[event.generation] = len(event.ranks)
+                for each, place in enumerate(event.ranks):
+                    key = event.generation, each
+                    if (
+                        only in (None, key[0])
+                        and rank in (None, each)
+                        and host in (None, place.host)
+                    ):
+                        tails[key] = Tail(run.rank_log(*key))
+                        if spans_hosts:
+                            hosts[key] = place.host
 
-    sizes = find_new_generations()
+    find_new_generations()
+    if host is not None and host not in names:
+        known = ", ".join(list(names)[:_MOST_NAMES]) + ", …" * (len(names) > _MOST_NAMES)
+        raise UsageError(f"no host {host} has been in this run; these have: {known}")
     if rank is not None and sizes and not 0 <= rank < max(sizes.values()):
         raise UsageError(f"there is no rank {rank}; this run has 0 to {max(sizes.values()) - 1}")
     if only is not None and only not in sizes:
@@ -61,10 +83,13 @@ def print_output(
     while True:
         going_on = follow and run.is_live()
         for generation, each, text in _last_of_each_rank(_new_lines(tails, not going_on), last):
+            name = hosts.get((generation, each))
             if as_json:
-                print_json({"generation": generation, "rank": each, "text": text})
+                line = {"generation": generation, "rank": each, "text": text}
+                print_json(line if name is None else line | {"host": name})
             else:
-                say(f"[gen {generation} rank {each}] {text}")
+                where = "" if name is None else f" on {' '.join(name.split())}"
+                say(f"[gen {generation} rank {each}{where}] {text}")
         if not going_on:
             return
         last = None

@@ -1,22 +1,30 @@
 """What `ftsup status` prints. Plain text, since it must be quick."""
 
+from collections.abc import Sequence
+
 from ftsup.cli.narration import incident_line, resume_command
 from ftsup.protocol.control import RankStatus, Status
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.summary import IncidentSummary, Summary
-from ftsup.protocol.text import count
+from ftsup.protocol.text import count, count_incidents
 from ftsup.protocol.units import format_bytes, format_duration
+from ftsup.tui import hosts, words
 
-_MOST_RANKS, _MOST_INCIDENTS = 16, 5
+_MOST_RANKS, _MOST_HOSTS, _MOST_INCIDENTS = 16, 16, 5
 
 
 def status_lines(run: RunDir, summary: Summary, live: Status | None) -> list[str]:
     running = summary.state == "running"
     state = f"running ({summary.activity})" if running else summary.state
+    if shortage := hosts.shortage(summary):
+        state = f"running, {shortage}"
+    every_host = hosts.list_hosts(summary, live)
+    ranks = count(summary.world_size, "rank") + hosts.spread_over(summary, "of")
     where = summary.device_name or summary.device.upper()
     rows = [
-        ("run", f"{run.name}: {summary.job} on {count(summary.world_size, 'rank')} ({where})"),
+        ("run", f"{run.name}: {summary.job} on {ranks} ({where})"),
         ("state", state + (f": {summary.reason}" if summary.reason else "")),
+        ("hosts", hosts.census(summary, every_host) if every_host else ""),
         ("step", _progress(summary)),
         ("goodput", _goodput(summary)),
         ("checkpoint", _checkpoint(summary)),
@@ -25,14 +33,16 @@ def status_lines(run: RunDir, summary: Summary, live: Status | None) -> list[str
     if running:
         rows.append(("protection", _protection(summary, live)))
     elif summary.state != "finished":
-        rows.append(("resume", resume_command(run)))
+        rows.append(("resume", resume_command(run, on_hosts=bool(every_host))))
     if live and live.dropped_messages:
         rows.append(("dropped", count(live.dropped_messages, "malformed message")))
     lines = [f"{label:<11} {text}" for label, text in rows if text]
+    if every_host:
+        lines += ["", *_host_table(every_host)]
     if live and live.ranks:
-        lines += ["", *_rank_table(live.ranks)]
+        lines += ["", *_rank_table(live.ranks, by_host=bool(every_host))]
     if summary.incidents:
-        lines += ["", count(len(summary.incidents), "incident")]
+        lines += ["", count_incidents(each.kind for each in summary.incidents)]
         for incident in summary.incidents[-_MOST_INCIDENTS:]:
             lines.append(f"  {incident_line(incident.kind, incident.step, incident.evidence)}")
             lines.append(f"    {_outcome(incident, running)}")
@@ -93,12 +103,27 @@ def _protection(summary: Summary, live: Status | None) -> str:
     return ", ".join(parts)
 
 
-def _rank_table(ranks: list[RankStatus]) -> list[str]:
+def _host_table(every_host: list[hosts.Host]) -> list[str]:
+    shown, rest = hosts.most_notable(every_host, _MOST_HOSTS)
+    rows = [("host", "ranks", "heartbeat", "faults", "state")]
+    for host in shown:
+        beat = "-" if host.heartbeat_age_s is None else format_duration(host.heartbeat_age_s)
+        rows.append((host.label, host.span.replace("–", "-"), beat, str(host.faults), host.story))
+    return _aligned(rows) + ([rest] if rest else [])
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _rank_table(ranks: list[RankStatus], by_host: bool) -> list[str]:
     shown = sorted(ranks, key=lambda rank: rank.state in ("running", "waiting"))[:_MOST_RANKS]
-    rows = [("rank", "pid", "state", "step", "heartbeat", "step time", "memory")]
+    rows = [("host", "rank", "pid", "state", "step", "heartbeat", "step time", "memory")]
     for rank in sorted(shown, key=lambda rank: rank.rank):
         rows.append(
             (
+                words.host(rank.host),
                 str(rank.rank),
                 str(rank.pid or "-"),
                 rank.state + (f" ({rank.phase})" if rank.phase else ""),
@@ -108,20 +133,26 @@ def _rank_table(ranks: list[RankStatus]) -> list[str]:
                 format_bytes(rank.memory_bytes) if rank.memory_bytes else "-",
             )
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = _aligned([row if by_host else row[1:] for row in rows])
     return lines + ([f"and {len(ranks) - len(shown):,} more"] if len(ranks) > len(shown) else [])
 
 
 def _outcome(incident: IncidentSummary, running: bool) -> str:
+    if incident.kind == "resize":
+        if incident.recover_s is None:
+            return "resizing" if running else "the run ended first"
+        sizes = f"from {incident.ranks_before} to {incident.ranks_after} ranks"
+        return f"resized {sizes} in {format_duration(incident.recover_s)}"
     text = (
         f"{'injected; ' if incident.injected else ''}found in {format_duration(incident.detect_s)}"
     )
     if incident.recover_s is not None:
-        source = "the start" if incident.restored_from == "start" else incident.restored_from
+        source = words.source(incident.restored_from or "")
         text += f", recovered from {source} in {format_duration(incident.recover_s)}"
         if incident.steps_redone is not None:
             text += f", {count(incident.steps_redone, 'step')} redone"
+        if incident.hosts_added:
+            text += f"; {words.hosts(incident.hosts_added)} stepped in"
     elif incident.action == "restart":
         text += ", recovering" if running else ", not recovered"
     return text

@@ -27,6 +27,8 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     step_s: float
     snapshot_s: float
     host_share: float
+    peer_share: float = 0.0
+    """Of the lost hosts, those whose state comes from a peer's memory."""
     repair_s: float
     duration_s: float
     mfu: float | None
@@ -34,10 +36,15 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     """None for Young–Daly's."""
 
     @property
+    def rollback_share(self) -> float:
+        """Of all faults, those that cost a checkpoint in spite of snapshots."""
+        return self.host_share * (1 - self.peer_share)
+
+    @property
     def snapshots(self) -> waste.Snapshots:
         steps = max(round(self.snapshot_s / (_SNAPSHOT_BUDGET * self.step_s)), 1)
         every_s = steps * self.step_s
-        return waste.Snapshots(every_s, self.snapshot_s, self.recover_memory_s, self.host_share)
+        return waste.Snapshots(every_s, self.snapshot_s, self.recover_memory_s, self.rollback_share)
 
     def goodput(self, interval_s: float, snapshots_on: bool) -> float:
         costs = interval_s, self.save_s, self.recover_s, self.mtbf_s
@@ -100,7 +107,7 @@ def forecast(scenario: Scenario) -> Forecast:
 
 
 def _outcome(scenario: Scenario, snapshots_on: bool) -> Outcome:
-    share = scenario.host_share if snapshots_on else 1.0
+    share = scenario.rollback_share if snapshots_on else 1.0
     rollback_mtbf_s = scenario.mtbf_s / share if share else None
     chosen_s = young_daly_s(scenario.save_s, rollback_mtbf_s) if rollback_mtbf_s else None
     interval_s = scenario.interval_s or chosen_s

@@ -36,7 +36,10 @@ def _recovery_s(faults: list[Incident], sources: tuple[str, ...]) -> float | Non
 
 
 def _steps(run: RunState) -> dict[str, float]:
-    *_, times_s, stalls_s = (column[-_RECENT_STEPS:] for column in run.columns())
+    # The plan is for the last number of ranks, which an elastic job has not always had.
+    rows = len(run.step_times) - (run.rows_before_resize if run.spans_hosts else 0)
+    rows = min(rows or _RECENT_STEPS, _RECENT_STEPS)
+    *_, times_s, stalls_s = (column[-rows:] for column in run.columns())
     if not times_s:
         return {}
     step_s = median(time_s - stall_s for time_s, stall_s in zip(times_s, stalls_s, strict=True))
@@ -59,11 +62,15 @@ def _saves(run: RunState) -> dict[str, float]:
 
 def _rates(run: RunState, faults: list[Incident]) -> dict[str, float]:
     """Injected faults tell what a recovery takes, but not how often one is needed."""
-    kinds = [each.opened.kind for each in faults if each.injected is None]
+    faults = [each for each in faults if each.injected is None]
     running_s = run.wall_s - run.time_s()["downtime"]
-    if len(kinds) < _FAULTS_TO_TRUST or running_s * run.world_size <= 0:
+    ranks = run.mean_size()[1] if run.spans_hosts else run.world_size
+    if len(faults) < _FAULTS_TO_TRUST or running_s * ranks <= 0:
         return {}
-    rates = {"gpu_mtbf_s": running_s * run.world_size / len(kinds)}
-    if (lost_hosts := kinds.count("lost_host")) >= _FAULTS_TO_TRUST:
-        rates["host_share"] = lost_hosts / len(kinds)
+    rates = {"gpu_mtbf_s": running_s * ranks / len(faults)}
+    sources = [each.restored_from for each in faults if each.opened.kind == "lost_host"]
+    if len(sources) >= _FAULTS_TO_TRUST:
+        rates["host_share"] = len(sources) / len(faults)
+        if spared := sum(source in ("memory", "peer") for source in sources):
+            rates["peer_share"] = spared / sum(source is not None for source in sources)
     return rates

@@ -3,10 +3,10 @@
 from rich.text import Text
 
 from ftsup.protocol.text import count
-from ftsup.tui import words
+from ftsup.tui import hosts, words
 from ftsup.tui.panels.base import Panel, View, spread
 from ftsup.tui.source import Frame
-from ftsup.tui.theme import FAULT, WARNING, Palette
+from ftsup.tui.theme import FAULT, RESIZE, WARNING, Palette
 
 Figure = tuple[str, str, str]
 """A label, a value and its level."""
@@ -45,9 +45,19 @@ def alerts(frame: Frame) -> list[str]:
         found.append("the log ends with no word from the supervisor; the same command resumes")
     elif summary.state not in ("running", "finished"):
         found.append(f"{summary.state}: {summary.reason}")
+    if shortage := hosts.shortage(summary):
+        found.append(shortage)
+    if overdue := _overdue(frame):
+        names = words.hosts([host.name for host in overdue])
+        found.append(f"no heartbeat from {names}; no rank is blamed meanwhile")
     if frame.status is not None and frame.status.dropped_messages:
         found.append(f"dropped {count(frame.status.dropped_messages, 'malformed message')}")
     return found
+
+
+def _overdue(frame: Frame) -> list[hosts.Host]:
+    """Those that hold the job up. A spare does not."""
+    return [host for host in frame.hosts if host.state == "overdue" and host.ranks]
 
 
 def silence_s(frame: Frame) -> float | None:
@@ -68,12 +78,18 @@ def state_of(frame: Frame) -> tuple[str, str]:
     if state != "running":
         symbol, level = _ENDINGS.get(state, (FAULT, "bad"))
         return f"{symbol} {words.label(state).upper()}", level
+    if overdue := _overdue(frame):
+        age_s = max(host.heartbeat_age_s or 0.0 for host in overdue)
+        return f"? HOST OVERDUE {words.duration(age_s)}", "warn"
+    if frame.summary.hosts_missing:
+        return "○ WAITING FOR HOSTS", "warn"
     if (silent_s := silence_s(frame)) is not None:
         limit_s = frame.status.hang_limit_s if frame.status else None
         limit = "" if limit_s is None else f" of {words.duration(limit_s)}"
         return f"? NO PROGRESS {words.duration(silent_s)}{limit}", "warn"
     if run.recovering is not None:
-        return "↻ RECOVERING", "bad"
+        resizing = run.recovering.opened.is_resize
+        return (f"{RESIZE} RESIZING", "accent") if resizing else ("↻ RECOVERING", "bad")
     if run.activity != "training":
         return ("■ ENDING" if run.activity == "ending" else "↻ STARTING"), "muted"
     if run.phase is not None:
@@ -84,6 +100,7 @@ def state_of(frame: Frame) -> tuple[str, str]:
 def _title(frame: Frame, width: int, palette: Palette) -> Text:
     summary, (state, level) = frame.summary, state_of(frame)
     hardware = f"{summary.world_size:,} × {summary.device_name or summary.device}"
+    hardware += hosts.spread_over(summary)
     if summary.container is not None:
         hardware += f" · container {summary.container}"
     left = Text.assemble(

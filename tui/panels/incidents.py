@@ -7,9 +7,10 @@ from textual import events
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.fold import Incident, RunState
+from ftsup.protocol.text import count
 from ftsup.tui import waterfall, words
 from ftsup.tui.panels.base import Panel, Picked, View, spread, window
-from ftsup.tui.theme import Palette
+from ftsup.tui.theme import RESIZE, Palette
 
 
 class Recovery(Panel):
@@ -23,6 +24,7 @@ class Recovery(Panel):
         palette = view.palette
         symbol, level = words.mark(incident.opened)
         name = "Warning" if incident.opened.action == "warn" else "Recovery"
+        name = "Resize" if incident.opened.is_resize else name
         self.set_title(name, (f"  {symbol} {words.headline(incident)}", palette.level(level)))
         rows = waterfall.draw(incident, frame.now, width, palette)
         outcome = _outcome(frame.run, incident, width, palette)
@@ -38,7 +40,7 @@ class Recovery(Panel):
 
     def _undetected(self, view: View, fault: ev.FaultInjected, width: int) -> list[Text]:
         frame, palette = view.frame, view.palette
-        title = f"  ↯ {words.label(fault.kind)} injected into rank {fault.rank}"
+        title = f"  ↯ {words.label(fault.kind)} injected into {words.target(frame.run, fault)}"
         self.set_title("Recovery", (title, palette.warn))
         parts = [("detect", max(frame.now - fault.t, 0.0))]
         return [
@@ -70,7 +72,7 @@ def _wrap(text: str, width: int, rows: int, style: str = "") -> list[Text]:
 
 
 def _outcome(run: RunState, incident: Incident, width: int, palette: Palette) -> list[Text]:
-    verdict, level = words.verdict(incident, run.timeline.end)
+    verdict, level = words.verdict(run, incident)
     lines = [Text.assemble((verdict, f"bold {palette.level(level)}"))]
     for part in words.consequences(run, incident):
         if len(lines[-1]) + len(part) + 3 > width:
@@ -91,10 +93,12 @@ class Incidents(Panel):
             self._shown = range(0)
             self.set_title("Incidents")
             return [Text("None", palette.muted)]
-        lost_s = sum(incident.lost_s for incident in view.frame.summary.incidents)
-        number = f"{len(run.incidents):,}, " if width >= 30 else ""
-        total = f"  {number}{words.duration(lost_s)} lost" if lost_s else f"  {len(run.incidents)}"
-        self.set_title("Incidents", (total, palette.text))
+        faults = [each for each in view.frame.summary.incidents if each.kind != "resize"]
+        lost_s, resizes = sum(each.lost_s for each in faults), len(run.incidents) - len(faults)
+        number = f"{len(faults):,}, " if width >= 30 else ""
+        total = f"  {number}{words.duration(lost_s)} lost" if lost_s else f"  {len(faults)}"
+        besides = f"  {RESIZE} {count(resizes, 'resize')}" if resizes and width >= 44 else ""
+        self.set_title("Incidents", (total, palette.text), (besides, palette.accent))
         self._shown = window(len(run.incidents), selected, height)
         lines = [_incident_row(run, run.incidents[i], width, palette) for i in self._shown]
         if lines:
@@ -110,14 +114,14 @@ class Incidents(Panel):
 def _incident_row(run: RunState, incident: Incident, width: int, palette: Palette) -> Text:
     opened, (symbol, level) = incident.opened, words.mark(incident.opened)
     left = Text.assemble((f"{symbol} ", palette.level(level)))
-    verdict, level = words.verdict(incident, run.timeline.end)
+    verdict, level = words.verdict(run, incident)
     if width >= 60:
         left.append(f"{words.clock(incident.fault_t - run.timeline.start):>7}  ", palette.muted)
         left.append(words.headline(incident))
         if incident.ranks_after not in (None, incident.ranks_before):
             left.append(f", {incident.ranks_before} → {incident.ranks_after} ranks")
     else:
-        left.append(words.kind(opened.kind) + ("" if opened.rank is None else f" r{opened.rank}"))
+        left.append(words.nickname(incident))
         fits = incident.step is not None and len(left) + len(str(incident.step)) + 9 <= width
         left.append(f" @{incident.step}" if fits else "", palette.muted)
         verdict = {"restart": "…", "warn": ""}.get(opened.action, words.label(opened.action))

@@ -1,4 +1,7 @@
-"""The ranks: a table while they fit, else a grid with the selected rank's row beneath it."""
+"""The ranks: a table while they fit, else a grid with the selected rank's row beneath it.
+
+On several hosts both are grouped by host.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,18 +10,19 @@ from rich.text import Text
 from textual import events
 
 from ftsup.protocol.units import format_bytes
-from ftsup.tui import bars, words
+from ftsup.tui import bars, hosts, words
 from ftsup.tui.panels.base import Panel, Picked, View, window
-from ftsup.tui.ranks import Rank
-from ftsup.tui.theme import FORMER_CULPRIT, ROLES
+from ftsup.tui.panels.hosts import HostMap, host_line, short_names
+from ftsup.tui.ranks import Rank, worst
+from ftsup.tui.theme import HOST_STATES, ROLES
 
-_URGENCY = {role: index for index, role in enumerate(ROLES)}
+_CRAMPED_ROWS, _MOST_TOLD = 6, 4
 
 Column = tuple[str, int, Callable[[Rank], str]]
 """A heading, a width (negative to align left) and a cell's text."""
 
 
-def _columns(ranks: list[Rank], width: int) -> list[Column]:
+def _columns(ranks: list[Rank], width: int, by_host: bool) -> list[Column]:
     """Those that fit, the least needed dropped first."""
     step_width = max(len(f"{ranks[0].step or 0:,}"), 4)
     columns: list[Column] = [
@@ -34,6 +38,8 @@ def _columns(ranks: list[Rank], width: int) -> list[Column]:
     ]
     if width < 84:
         del columns[-2:]
+    elif by_host:
+        del columns[-1]
     if all(rank.heartbeat_age_s is None for rank in ranks):
         del columns[3]
     while columns and 6 + sum(abs(size) + 1 for _, size, _ in columns) > width:
@@ -61,8 +67,10 @@ class Ranks(Panel):
         super().__init__(id)
         self._rank_at: Callable[[int, int], int | None] = lambda x, y: None
 
-    @staticmethod
-    def rows_wanted(ranks: int, width: int) -> int:
+    def rows_wanted(self, view: View, room: int) -> int:
+        ranks, width = view.frame.run.world_size, self.size.width
+        if view.frame.hosts:
+            return max(len(self._by_host(view, width, max(room, 8))), 3)
         if ranks <= 16:
             return ranks + 1
         _, _, per_row, group = _grid_shape(ranks, width, rows=16)
@@ -76,12 +84,14 @@ class Ranks(Panel):
             for role, (symbol, level) in ROLES.items()
             if roles[role]
         ]
+        if view.frame.hosts:
+            self._set_title_with_hosts(view, tally, width)
+            return self._by_host(view, width, height)
         self.set_title("Ranks", *tally)
         if not ranks:
             return []
-        columns = _columns(ranks, width)
-        heading = self._line(Text("  rank"), [Text(name) for name, _, _ in columns], columns)
-        heading.stylize(palette.muted)
+        columns = _columns(ranks, width, by_host=False)
+        heading = self._heading(view, columns)
         if len(ranks) < height or view.rank_table or height < 3:
             shown = window(len(ranks), view.rank, max(height - 1, 1))
             self._rank_at = lambda x, y: shown[y - 1] if 0 < y <= len(shown) else None
@@ -90,6 +100,64 @@ class Ranks(Panel):
         note = f"each cell shows the worst of {group} ranks" if group > 1 else ""
         gap = [Text(note, palette.muted)] * min(height - 2 - len(grid), 1)
         return [*grid, *gap, heading, self._row(ranks[view.rank], columns, view)]
+
+    def _set_title_with_hosts(self, view: View, ranks: list[tuple[str, str]], width: int) -> None:
+        palette = view.palette
+        states = [
+            (f"  {HOST_STATES[state][0]} {number:,} {state}", palette.level(HOST_STATES[state][1]))
+            for state, number in hosts.tally(view.frame.hosts).items()
+        ]
+        both = [*states, ("   Ranks", "bold"), *ranks]
+        fits = ranks and sum(len(text) for text, _ in both) + 9 <= width
+        self.set_title("Hosts", *(both if fits else states))
+
+    def _by_host(self, view: View, width: int, height: int) -> list[Text]:
+        frame, names = view.frame, short_names(view.frame.hosts, width // 3)
+        ranks = frame.ranks
+        if not 0 <= view.rank < len(ranks):
+            grid = HostMap(view, width, height)
+            self._rank_at = grid.rank_at
+            return grid.lines
+        columns = _columns(ranks, width, by_host=True)
+        heading = self._heading(view, columns)
+        if len(frame.hosts) + len(ranks) < height or view.rank_table or height < 3:
+            rows: list[tuple[hosts.Host, int | None]] = []
+            for host in frame.hosts:
+                rows += [(host, None), *((host, r) for r in host.ranks if 0 <= r < len(ranks))]
+            at = next((index for index, row in enumerate(rows) if row[1] == view.rank), 0)
+            shown = [rows[index] for index in window(len(rows), at, max(height - 1, 1))]
+            if shown[0][1] not in (None, view.rank):
+                # Scrolled into the middle of a host, whose name must stay in sight.
+                shown[0] = shown[0][0], None
+            self._rank_at = lambda x, y: shown[y - 1][1] if 0 < y <= len(shown) else None
+            return [heading] + [
+                host_line(view, host, names) if r is None else self._row(ranks[r], columns, view)
+                for host, r in shown
+            ]
+        below = [heading, self._row(ranks[view.rank], columns, view)]
+        # A line for each host is worth more than the heading.
+        below = below[len(frame.hosts) == height - 1 :]
+        grid = HostMap(view, width, height - len(below))
+        if not grid.tells_all:
+            # The map leaves out why a host is amiss, and may leave out names.
+            own = frame.host_of(view.rank)
+            amiss = [host for host in frame.hosts if host.is_amiss and host is not own]
+            below = below[-1:] if height <= _CRAMPED_ROWS else below
+            below = [host_line(view, own, names), *below] if own else below
+            reserved = min(len(amiss), height // (_CRAMPED_ROWS + 1), _MOST_TOLD)
+            grid = HostMap(view, width, height - len(below) - reserved)
+            room = height - len(grid.lines) - len(below) - bool(grid.note)
+            told, _ = hosts.most_notable(amiss, min(max(room, reserved), _MOST_TOLD))
+            below = [*(host_line(view, host, names) for host in told), *below]
+        self._rank_at = grid.rank_at
+        note = "" if grid.tells_all else "; ".join(filter(None, [grid.note, "o lists the hosts"]))
+        gap = [Text(note, view.palette.muted)] * min(height - len(grid.lines) - len(below), 1)
+        return [*grid.lines, *gap, *below]
+
+    def _heading(self, view: View, columns: list[Column]) -> Text:
+        heading = self._line(Text("  rank"), [Text(name) for name, _, _ in columns], columns)
+        heading.stylize(view.palette.muted)
+        return heading
 
     def _line(self, first: Text, cells: list[Text], columns: list[Column]) -> Text:
         line = first
@@ -122,7 +190,7 @@ class Ranks(Panel):
         for start in range(0, len(ranks), per_row * group):
             cells: list[bars.Cell] = [(f"{start:>{digits}} "[:margin], palette.muted)]
             for first in range(start, min(start + per_row * group, len(ranks)), group):
-                symbol, level = _worst(ranks[first : first + group])
+                symbol, level = worst(ranks[first : first + group])
                 style = palette.level(level)
                 if first <= view.rank < first + group:
                     style = f"bold {palette.background} on {style}"
@@ -160,10 +228,3 @@ def _grid_shape(ranks: int, width: int, rows: int) -> tuple[int, int, int, int]:
     while per_row * rows * group < ranks:
         group *= 2
     return size, margin, per_row, group
-
-
-def _worst(ranks: list[Rank]) -> tuple[str, str]:
-    """A recovery is over in a moment, so a rank that has been at fault stays marked."""
-    worst = min(ranks, key=lambda rank: (_URGENCY[rank.role], -rank.faults))
-    was_at_fault = worst.faults and worst.role in ("running", "exited")
-    return (FORMER_CULPRIT, "warn") if was_at_fault else ROLES[worst.role]

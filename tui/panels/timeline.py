@@ -5,13 +5,14 @@ from textual import events
 
 from ftsup.tui import bars, words
 from ftsup.tui.panels.base import Panel, Picked, View
-from ftsup.tui.theme import CHECKPOINT, FAULT
+from ftsup.tui.theme import CHECKPOINT, FAULT, RESIZE
 
 
 class Timeline(Panel):
     def draw(self, view: View, width: int, height: int) -> list[Text]:
         frame, palette = view.frame, view.palette
         run, span_s, time_s = frame.run, frame.span_s, frame.summary.time_s
+        resized = any(incident.opened.is_resize for incident in run.incidents)
         self.set_title(
             "Timeline",
             (f"  {words.duration(run.wall_s)}  ", palette.text),
@@ -19,6 +20,7 @@ class Timeline(Panel):
             (" fault  ", palette.muted),
             (CHECKPOINT, palette.buckets["save"]),
             (" checkpoint", palette.muted),
+            *([(f"  {RESIZE}", palette.accent), (" resize", palette.muted)] if resized else []),
         )
         marks = bars.marks(run, span_s, width, palette)
         for at_s in frame.faults_to_come_s:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ftsup.cli.common import JsonOption
+from ftsup.protocol.errors import UsageError
 
 
 def _option(metavar: str, help: str, **limits: Any) -> Any:
@@ -19,11 +20,17 @@ def doctor(
     device: Annotated[str | None, _option("auto|cpu|cuda", "[default: auto]")] = None,
     run_dir: Annotated[Path | None, _option("DIR", "Default: a new one under runs/.")] = None,
     config: Annotated[Path | None, _option("FILE.toml", "Settings, as for run.")] = None,
+    nnodes: Annotated[str, typer.Option(hidden=True)] = "1",
     as_json: JsonOption = False,
 ) -> None:
     """Check this machine, and say what protection a run would get. Changes nothing."""
     from ftsup.cli.doctor.examine import run_doctor
 
+    if nnodes not in ("1", "1:1"):
+        raise UsageError(
+            "the doctor checks one host, and not the network between several; "
+            "leave out --nnodes, and run it on each"
+        )
     options = {"gpus": gpus, "model": model, "strategy": strategy, "device": device}
     settings = {name: value for name, value in options.items() if value is not None}
     raise typer.Exit(run_doctor(settings, config, run_dir, as_json))

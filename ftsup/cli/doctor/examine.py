@@ -19,6 +19,7 @@ from ftsup.protocol.config import MAX_RANKS, RunConfig
 from ftsup.protocol.errors import EXIT_FAILED, EXIT_FINISHED, UsageError
 from ftsup.protocol.rundir import RUNS, RunDir
 from ftsup.protocol.text import count
+from ftsup.supervisor.cluster.addresses import host_name
 from ftsup.supervisor.host.gpus import Gpu
 from ftsup.supervisor.store.catalog import newest_manifest
 
@@ -65,6 +66,8 @@ class Doctor:
         if "gpus" in options:
             from_file.pop("nproc_per_node", None)
         self._given = configs.merge(from_file, configs.canonical(options))
+        # As for a run, only the command line can ask for several hosts.
+        self._given.pop("cluster", None)
         stored = {}
         if run_dir is not None and os.path.isfile(RunDir(run_dir).config):
             stored = configs.config_settings(configs.load_config(RunDir(run_dir).config))
@@ -105,6 +108,9 @@ class Doctor:
             yield Check("run directory", "fail", text)
         yield from system.check_kernel()
         yield system.check_loopback(config)
+        if (nodes := os.environ.get("SLURM_STEP_NUM_NODES", "")).isdecimal() and int(nodes) > 1:
+            text = f"srun has {nodes} nodes; this is about {host_name()} alone, as a job of its own"
+            yield Check("hosts", "warn", text)
         if placed:
             self.protection = foresee(config, needs, spares, no_snapshots)
 

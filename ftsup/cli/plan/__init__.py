@@ -42,6 +42,9 @@ def plan(
     lost_hosts: Annotated[
         Text, _option("SHARE", "Of faults, those that lose a host. [default: 25%]")
     ] = None,
+    from_peer: Annotated[
+        Text, _option("SHARE", "Of those, the ones restored from a peer's memory. [default: 0%]")
+    ] = None,
     repair: Annotated[Text, _time("Until a lost host is a spare again. [default: 24h]")] = None,
     duration: Annotated[Text, _time("The job's wall time. [default: 30d]")] = None,
     mfu: Annotated[Text, _option("SHARE", "Of an undisturbed step, as in 40%.")] = None,
@@ -69,6 +72,7 @@ def plan(
         "--step-time": step_time,
         "--snapshot": snapshot,
         "--lost-hosts": lost_hosts,
+        "--from-peer": from_peer,
         "--repair": repair,
         "--duration": duration,
         "--mfu": mfu,

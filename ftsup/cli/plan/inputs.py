@@ -31,6 +31,7 @@ INPUTS = {
     "step_s": Input("--step-time", "Step", read.duration, "1s"),
     "snapshot_s": Input("--snapshot", "Stall of a snapshot", read.duration, "15ms"),
     "host_share": Input("--lost-hosts", "Faults that lose a host", read.share, "25%"),
+    "peer_share": Input("--from-peer", "Of those, saved by a peer", read.share),
     "repair_s": Input("--repair", "Repair of a host", read.duration, "24h"),
     "duration_s": Input("--duration", "Wall time", read.duration, "30d"),
     "mfu": Input("--mfu", "MFU", read.share),

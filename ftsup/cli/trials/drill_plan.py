@@ -44,6 +44,12 @@ class Plan:
     """Wrong options raise at once, before any run."""
 
     def __init__(self, wishes: Wishes, steps: int, kinds: str | None) -> None:
+        if wishes.rendezvous is not None:
+            raise UsageError(
+                "a drill runs on one host, and --nnodes, PET_NNODES or srun asks for several. "
+                "Drill this host's ranks with --nnodes 1; to try the loss of a host, start the "
+                "job and use `ftsup inject container --rank R`"
+            )
         self._wishes = wishes
         from_file = read_settings(wishes.config_file) if wishes.config_file else {}
         given = merge(from_file, canonical(wishes.settings))
