@@ -23,6 +23,7 @@ from benchmarks.bench import STRATEGY_NAMES, Bench, Table
 
 EXPERIMENTS = (
     "recovery",
+    "hosts",
     "overhead",
     "storm",
     "sweep",

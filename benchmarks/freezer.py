@@ -12,19 +12,19 @@ class Freezer:
         self._frozen: list[psutil.Process] = []
         self._pauses: list[tuple[float, float]] = []
 
-    def freeze(self, root: int) -> None:
-        """The launcher first, so that it never sees its ranks stand still."""
+    def freeze(self, *roots: int) -> None:
+        """The launchers first, so that they never see their ranks stand still."""
         self._pauses.append((time.time(), math.inf))
         with suppress(psutil.NoSuchProcess):
-            launcher = psutil.Process(root)
-            found = [launcher]
+            found = launchers = list(map(psutil.Process, roots))
             # Until none is new, since they may fork meanwhile.
             while found:
                 for process in found:
                     with suppress(psutil.NoSuchProcess):
                         process.suspend()
                 self._frozen += found
-                found = [each for each in launcher.children(True) if each not in self._frozen]
+                below = (each for launcher in launchers for each in launcher.children(True))
+                found = [each for each in below if each not in self._frozen]
 
     def thaw(self) -> None:
         if not self._frozen:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.workloads.marks import Job
 
@@ -14,6 +15,12 @@ _ELASTIC = ["--max-restarts=1000", "--monitor-interval=0.1"]
 # These two listen on every interface, so they get a network with nothing but loopback.
 _ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _PACKAGES = {"ft_launcher": "nvidia_resiliency_ext", "torchft": "torchft"}
+
+
+class Host(NamedTuple):
+    number: int
+    port: int
+    """Where the first host waits for the others."""
 
 
 def environment() -> dict[str, str]:
@@ -47,10 +54,13 @@ def torchrun(ranks: int) -> list[str]:
     return ["torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
 
 
-def command(job: Job, folder: Path) -> list[str]:
-    python, ranks = [sys.executable, "-m"], f"--nproc-per-node={job.ranks}"
+def command(job: Job, folder: Path, host: Host) -> list[str]:
+    python, ranks = [sys.executable, "-m"], f"--nproc-per-node={job.ranks // job.hosts}"
     if job.launcher == "ftsup":
-        start = [*python, "ftsup", "run", ranks, *_ftsup_options(job, folder), *_LOOP]
+        meeting = _meeting(job, host) if job.hosts > 1 else []
+        start = [*python, "ftsup", "run", ranks, *meeting, *_ftsup_options(job, folder), *_LOOP]
+    elif job.launcher == "torchrun" and job.hosts > 1:
+        start = [*python, "torch.distributed.run", ranks, *_meeting(job, host), *_ELASTIC, *_LOOP]
     elif job.launcher == "torchrun":
         start = [*python, *torchrun(job.ranks), *_ELASTIC, *_LOOP]
     elif job.launcher == "ft_launcher":
@@ -69,9 +79,22 @@ def tight_limit_s(device: str) -> float:
     return 2.0 if device == "cpu" else 30.0
 
 
+def _meeting(job: Job, host: Host) -> list[str]:
+    """Both launchers give a host up after the same silence."""
+    flags = [f"--nnodes={job.min_hosts or job.hosts}:{job.hosts}", "--local-addr=127.0.0.1"]
+    limits = f"--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt={job.host_timeout_s}"
+    if job.launcher == "ftsup":
+        return [*flags, limits, f"--node-rank={host.number}", "--master-addr=127.0.0.1"]
+    flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{host.port}", "--rdzv-id=bench"]
+    # It takes no last call shorter than a second.
+    return [*flags, f"{limits},last_call_timeout=1,is_host={int(host.number == 0)}"]
+
+
 def _ftsup_options(job: Job, folder: Path) -> list[str]:
     config = folder / "ftsup.toml"
-    config.write_text(f'snapshots = "{"auto" if job.snapshots else "off"}"\n')
+    # An earlier host may be reading it.
+    if not config.exists():
+        config.write_text(f'snapshots = "{"auto" if job.snapshots else "off"}"\n')
     return [
         f"--device={job.device}",
         f"--config={config}",

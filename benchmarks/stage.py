@@ -5,7 +5,6 @@ import json
 import math
 import selectors
 import socket
-import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,15 +14,15 @@ from typing import Any
 
 import psutil
 
-from benchmarks import launchers
 from benchmarks.bench import Bench, Variant
 from benchmarks.freezer import Freezer
+from benchmarks.machines import Machines, kill
 from benchmarks.trace import Trace, Usage, read_marks
 from benchmarks.workloads.marks import SOCKET_NAME, SPEC_NAME, Job
 
 _POLL_S = 0.1
 _TURN_S = 1.0
-_USAGE_EVERY_S = 0.5
+_USAGE_EVERY_S = _LOOK_EVERY_S = 0.5
 _PATIENCE_S = 1800.0
 
 
@@ -32,7 +31,7 @@ def job_for(bench: Bench, launcher: str, strategy: str, steps: int, **settings: 
 
 
 def perform(bench: Bench, job: Job) -> Trace:
-    with _staged(bench, job) as stage:
+    with staged(bench, job) as stage:
         stage.run(math.inf)
         return stage.trace()
 
@@ -49,7 +48,7 @@ def perform_in_turns(bench: Bench, jobs: Mapping[Variant, Job]) -> dict[Variant,
     with ExitStack() as stack:
         stages: dict[Variant, Stage] = {}
         for variant, job in jobs.items():
-            stages[variant] = stack.enter_context(_staged(bench, job))
+            stages[variant] = stack.enter_context(staged(bench, job))
             stages[variant].freeze()
         running = list(stages.values())
         while running:
@@ -63,7 +62,7 @@ def perform_in_turns(bench: Bench, jobs: Mapping[Variant, Job]) -> dict[Variant,
 
 
 @contextmanager
-def _staged(bench: Bench, job: Job) -> Iterator["Stage"]:
+def staged(bench: Bench, job: Job) -> Iterator["Stage"]:
     with bench.folder() as folder, socket.socket(socket.AF_UNIX) as listener:
         (folder / SPEC_NAME).write_text(json.dumps(asdict(job)))
         listener.bind(str(folder / SOCKET_NAME))
@@ -89,12 +88,13 @@ class Stage:
         self._next_crash: float | None = None
         self._freezer = Freezer()
         self._began = self._ended = time.time()
-        self._launcher = self._launch()
+        self._machines = Machines(job, folder)
+        self._machines.start()
 
     def run(self, seconds: float) -> bool:
         """Says whether the job has ended."""
         until = time.time() + seconds
-        while self._launcher.poll() is None:
+        while (code := self._machines.first.poll()) is None:
             if time.time() > until:
                 return False
             for key, _ in self._selector.select(_POLL_S):
@@ -105,9 +105,19 @@ class Stage:
             if not self._usage or self._now() - self._usage[-1].t > _USAGE_EVERY_S:
                 self._look_at_launcher()
         self._ended = time.time()
-        if self._launcher.returncode != 0:
-            raise self._failure(f"exited with {self._launcher.returncode}")
+        if code != 0:
+            raise self._failure(f"exited with {code}")
         return True
+
+    def run_past(self, step: int, ranks: int) -> Trace:
+        """Until that many ranks have finished the step, or a later one."""
+        while not (trace := self.trace()).has_passed(step, ranks):
+            if self.run(_LOOK_EVERY_S):
+                raise self._failure(f"ended before step {step}")
+        return trace
+
+    def add_host(self) -> None:
+        self._machines.add()
 
     def trace(self) -> Trace:
         awake = self._freezer.awake
@@ -117,7 +127,7 @@ class Stage:
         return Trace(self._job, *span, marks, deaths, self._crashes, self._usage)
 
     def freeze(self) -> None:
-        self._freezer.freeze(self._launcher.pid)
+        self._freezer.freeze(*self._machines.pids)
 
     def thaw(self) -> None:
         self._freezer.thaw()
@@ -130,26 +140,8 @@ class Stage:
         return self._freezer.awake(time.time())
 
     def kill_everything(self) -> None:
-        processes = list(self._training.values())
-        if self._launcher.poll() is None:
-            with suppress(psutil.Error):
-                launcher = psutil.Process(self._launcher.pid)
-                processes = [launcher, *launcher.children(recursive=True), *processes]
-        for process in processes:
-            with suppress(psutil.Error):
-                process.kill()
-        self._launcher.wait()
-
-    def _launch(self) -> subprocess.Popen[bytes]:
-        with (self._folder / "output").open("ab") as output:
-            return subprocess.Popen(
-                launchers.command(self._job, self._folder),
-                cwd=self._folder,
-                env=launchers.environment(),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
+        self._machines.kill_all()
+        kill(list(self._training.values()))
 
     def _hear(self, line: socket.socket) -> None:
         if line is self._listener:
@@ -161,7 +153,9 @@ class Stage:
                 self._deaths[process.pid] = time.time()
         elif said == [b"container"]:
             self.kill_everything()
-            self._launcher = self._launch()
+            self._machines.start()
+        elif said in ([b"host_killed"], [b"host_frozen"]):
+            self._machines.lose(self._training[line], for_good=said == [b"host_killed"])
         else:
             self._joined_at = time.time()
             with suppress(psutil.NoSuchProcess):
@@ -169,7 +163,7 @@ class Stage:
 
     def _look_at_launcher(self) -> None:
         with suppress(psutil.Error):
-            launcher = psutil.Process(self._launcher.pid)
+            launcher = psutil.Process(self._machines.first.pid)
             cpu_s = sum(launcher.cpu_times()[:2])
             self._usage.append(Usage(self._now(), cpu_s, launcher.memory_info().rss))
         if self._silent_s() > _PATIENCE_S:
@@ -183,9 +177,7 @@ class Stage:
         """The outside watchdog kills the ranks, and leaves the restart to the launcher."""
         limit_s = self._job.watchdog_s
         if limit_s and len(self._training) == self._job.ranks and self._silent_s() > limit_s:
-            for process in self._training.values():
-                with suppress(psutil.Error):
-                    process.kill()
+            kill(list(self._training.values()))
 
     def _crash_on_time(self) -> None:
         """Each rank in turn, wherever it is in its step."""

@@ -34,7 +34,9 @@ def read_marks(folder: Path, ranks: int, clock: Callable[[float], float]) -> lis
         return Mark(name, int(step), clock(float(t)), int(pid))
 
     files = [folder / f"rank-{rank}.marks" for rank in range(ranks)]
-    return [list(map(parse, path.read_text().splitlines())) for path in files]
+    return [
+        list(map(parse, path.read_text().splitlines())) if path.exists() else [] for path in files
+    ]
 
 
 @dataclass
@@ -69,9 +71,9 @@ class Trace:
             if earlier.pid == later.pid
         )
 
-    def mean_step_s(self, first: int) -> float:
+    def mean_step_s(self, first: int, last: int | None = None) -> float:
         """Of the steps from `first` on, with all that happened between them."""
-        last = self.job.steps - 1
+        last = self.job.steps - 1 if last is None else last
         return (self.finished_at(last) - self.finished_at(first - 1)) / (last - first + 1)
 
     def calm_step_s(self, settle_s: float) -> float:
@@ -87,6 +89,10 @@ class Trace:
     def finished_at(self, step: int) -> float:
         return max(m.t for marks in self.marks for m in marks if m[:2] == ("done", step))
 
+    def has_passed(self, step: int, ranks: int) -> bool:
+        """Whether each of the first `ranks` has finished that step or a later one."""
+        return all(any(m.step >= step for m in self._named(rank, "done")) for rank in range(ranks))
+
     @property
     def restarts(self) -> int:
         return len(self._named(self.job.victim, "training")) - 1
@@ -101,20 +107,21 @@ class Trace:
         share = (last.cpu_s - first.cpu_s) / (last.t - first.t)
         return {"core_share": share, "memory_bytes": max(each.memory_bytes for each in self.usage)}
 
-    def require_restarts(self, expected: int) -> None:
+    def require_restarts(self, expected: int, rank: int | None = None) -> None:
         """A fault that never fired, or a false alarm, would bend every figure."""
-        if self.restarts != expected:
-            raise RuntimeError(f"{self.job} restarted {self.restarts} times, not {expected}")
+        restarts = self.restarts if rank is None else len(self._named(rank, "training")) - 1
+        if restarts != expected:
+            raise RuntimeError(f"{self.job} restarted {restarts} times, not {expected}")
 
-    def recovery(self, kind: str, step: int) -> dict[str, float]:
+    def recovery(self, kind: str, step: int, ranks_left: int | None = None) -> dict[str, float]:
         """From the fault until every rank, in a new process, has finished the step that it was on.
 
         Detection ends when the last old rank is dead, the restart when the new ones have built
-        their models, and the restore when they begin a step.
+        their models, and the restore when they begin a step. A frozen host's ranks never die.
         """
         fault = self._fault(kind, step)
         old, new, done = [], [], []
-        for rank in range(self.job.ranks):
+        for rank in range(ranks_left or self.job.ranks):
             starts = self._named(rank, "training")
             old.append([mark for mark in starts if mark.t < fault.t][-1])
             new.append(next(mark for mark in starts if mark.t > fault.t))
@@ -125,7 +132,7 @@ class Trace:
             m.t for marks in self.marks for m in marks if m.name == "built" and m.pid in pids
         )
         training = max(mark.t for mark in new)
-        detected = min(max(self.deaths[mark.pid] for mark in old), training)
+        detected = min(max(self.deaths.get(mark.pid, fault.t) for mark in old), training)
         moments = [fault.t, detected, max(built, detected), training, max(done)]
         phases = {
             name: b - a for name, (a, b) in zip(PHASES, itertools.pairwise(moments), strict=True)
@@ -140,6 +147,15 @@ class Trace:
             if not any(m.pid == new.pid and m.t < fault.t for m in self._named(rank, "warmed")):
                 return False
         return True
+
+    def growth(self) -> dict[str, float]:
+        """The latest change of ranks: from the old ones' last step until the new ones' first."""
+        new = [self._named(rank, "training")[-1] for rank in range(self.job.ranks)]
+        pids = {mark.pid for mark in new}
+        done = [mark for marks in self.marks for mark in marks if mark.name == "done"]
+        last = max((mark for mark in done if mark.pid not in pids), key=lambda mark: mark.t)
+        first = max(mark.t for mark in done if mark.pid in pids and mark.step == new[0].step)
+        return {"pause_s": first - last.t, "redone_to_grow": last.step + 1 - new[0].step}
 
     def recovery_by_replicas(self, kind: str, step: int) -> tuple[dict[str, float], ...]:
         """Under torchft: until the others have gone on, and until the lost rank has rejoined."""

@@ -49,6 +49,30 @@ def test_calm_steps_leave_out_the_start_and_what_follows_each_crash():
     assert trace.calm_step_s(settle_s=6) == pytest.approx((1 + 1 + 2) / 3)
 
 
+def shrunk_in_step_1_and_grown():
+    """Rank 1 of 2 freezes at 1.5 s, and never dies. Rank 0 runs steps 1 and 2 alone."""
+
+    def life(pid, began, *steps):
+        done = (Mark("done", step, began + n, pid) for n, step in enumerate(steps, start=1))
+        return [Mark("built", -1, began - 1, pid), Mark("training", steps[0], began, pid), *done]
+
+    survivor = [*life(10, 0, 0), *life(20, 5, 1, 2), *life(30, 7.25, 3, 4)]
+    victim = [*life(11, 0, 0), Mark("host_frozen", 1, 1.5, 11), *life(31, 7.5, 3)]
+    return Trace(Job("ftsup", "ddp", 9, ranks=2), 0, 10, [survivor, victim], {10: 3.5}, [], [])
+
+
+def test_a_job_that_shrinks_has_recovered_once_the_ranks_that_are_left_have():
+    phases = {"detect_s": 2, "restart_s": 0.5, "restore_s": 1, "redo_s": 1}
+    recovery = shrunk_in_step_1_and_grown().recovery("host_frozen", 1, ranks_left=1)
+    assert recovery == phases | {"recover_s": 4.5, "step_s": 1, "redone": 0}
+
+
+def test_a_growth_lasts_until_the_slowest_new_rank_has_finished_a_step():
+    trace = shrunk_in_step_1_and_grown()
+    assert trace.growth() == {"pause_s": 1.5, "redone_to_grow": 0}
+    assert trace.has_passed(4, ranks=1) and not trace.has_passed(4, ranks=2)
+
+
 def test_a_fault_that_never_fired_spoils_a_run():
     with pytest.raises(RuntimeError, match="restarted 1 times, not 2"):
         crashed_in_step_3().require_restarts(2)

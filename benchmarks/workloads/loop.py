@@ -45,6 +45,8 @@ def under_a_peer(job: Job) -> tuple[Trainer, Iterator[int]]:
     trainer = build_trainer(job, device, resuming=saved > 0)
     marks.note("built")
     steps = steps_with_dcp(job, trainer, saved) if job.save_every else iter(range(job.steps))
+    if job.hosts > 1:
+        steps = with_tight_timeout(steps, job.host_timeout_s)
     return trainer, with_heartbeats(steps) if job.launcher == "ft_launcher" else steps
 
 
@@ -65,6 +67,13 @@ def steps_with_dcp(job: Job, trainer: Trainer, first: int) -> Iterator[int]:
         yield step
         if job.save_every and (step + 1) % job.save_every == 0:
             dcp.save(state(), checkpoint_id=marks.folder / f"dcp/{step + 1}")
+
+
+def with_tight_timeout(steps: Iterator[int], seconds: float) -> Iterator[int]:
+    """From the second step on, since ranks that are starting lie further apart than that."""
+    yield next(steps)
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds))
+    yield from steps
 
 
 def with_heartbeats(steps: Iterator[int]) -> Iterator[int]:

@@ -37,6 +37,11 @@ class Job:
     faults: tuple[tuple[str, int], ...] = ()
     """Each is a kind and a step."""
     crash_every_s: float | None = None
+    hosts: int = 1
+    """They share the ranks."""
+    min_hosts: int | None = None
+    spares: int = 0
+    host_timeout_s: int = 10
 
     @property
     def victim(self) -> int:
@@ -84,6 +89,6 @@ class Marks:
         elif kind == "gil":
             # Calls through PyDLL keep the GIL, and this one outlasts any run.
             ctypes.PyDLL(None).sleep(86400)
-        elif kind == "container":
-            self._stage.sendall(b"container\n")
+        elif kind in ("container", "host_killed", "host_frozen"):
+            self._stage.sendall(f"{kind}\n".encode())
         threading.Event().wait()

@@ -1,0 +1,76 @@
+"""The hosts of one job. Each is a launcher on this machine, with all that it has started."""
+
+import socket
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks import launchers
+from benchmarks.freezer import Freezer
+from benchmarks.workloads.marks import Job
+
+
+class Machines:
+    def __init__(self, job: Job, folder: Path) -> None:
+        self._job, self._folder = job, folder
+        self._launchers: list[subprocess.Popen[bytes]] = []
+        self._port = 0
+
+    @property
+    def first(self) -> subprocess.Popen[bytes]:
+        """It coordinates, or serves the rendezvous, and its exit is the job's."""
+        return self._launchers[0]
+
+    @property
+    def pids(self) -> list[int]:
+        return [launcher.pid for launcher in self._launchers if launcher.poll() is None]
+
+    def start(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        self._launchers = []
+        for _ in range(self._job.hosts + self._job.spares):
+            self.add()
+
+    def add(self) -> None:
+        host = launchers.Host(len(self._launchers), self._port)
+        with (self._folder / "output").open("ab") as output:
+            launcher = subprocess.Popen(
+                launchers.command(self._job, self._folder, host),
+                cwd=self._folder,
+                # ftsup names a host by it.
+                env=launchers.environment() | {"SLURMD_NODENAME": f"host{host.number}"},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+        self._launchers.append(launcher)
+
+    def lose(self, rank: psutil.Process, for_good: bool) -> None:
+        """Freezes the rank's host. Only a kill makes the kernel reset its connections."""
+        (root,) = {parent.pid for parent in rank.parents()}.intersection(self.pids)
+        if root == self.first.pid:
+            raise RuntimeError(f"the victim of {self._job} is on the host that must survive")
+        Freezer().freeze(root)
+        if for_good:
+            kill(_tree(root))
+
+    def kill_all(self) -> None:
+        kill([process for pid in self.pids for process in _tree(pid)])
+        for launcher in self._launchers:
+            launcher.wait()
+
+
+def kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def _tree(root: int) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        launcher = psutil.Process(root)
+        return [launcher, *launcher.children(recursive=True)]
+    return []
