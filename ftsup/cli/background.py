@@ -61,7 +61,7 @@ def start_daemon(wishes: Wishes, as_json: bool) -> int:
         follower.say(f"it goes on starting; end it with: ftsup stop {name}")
         return _INTERRUPTED
     if has_exited and not (follower.events_seen and state.ended):
-        if startup.is_member and daemon.returncode == EXIT_USAGE:
+        if daemon.returncode == EXIT_USAGE:
             raise UsageError(_last_words(run))
         raise FtsupError(
             f"the supervisor ended while starting, with code {daemon.returncode}\n"
@@ -117,7 +117,7 @@ def _joined_as(state: RunState, pid: int, earlier: list[HostJoined | HostLeft]) 
 
 
 def _last_words(run: RunDir) -> str:
-    """All hosts write to one log, and a member signs its lines."""
+    """All hosts write to one log, and each signs its lines."""
     signature, lines = f"{host_name()}: ", last_output(run.supervisor_log).splitlines()
     own = [line.removeprefix(signature) for line in lines if line.startswith(signature)]
     return own[-1] if own else "\n".join(lines)

@@ -28,8 +28,9 @@ class Gate:
         try:
             socket.bind(tcp_endpoint(self._listen, port))
         except zmq.ZMQError as error:
+            why = zmq.strerror(error.errno or 0)
             raise UsageError(
-                f"cannot listen on {self._listen}, port {port or 'any'}: {error.strerror}; "
+                f"cannot listen on {self._listen}, port {port or 'any'}: {why}; "
                 "check --local-addr, or choose another --master-port"
             ) from None
         return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])

@@ -14,9 +14,10 @@ import msgspec
 
 from ftsup.protocol import events as ev
 from ftsup.protocol import messages as msg
-from ftsup.protocol.errors import EXIT_FAILED
+from ftsup.protocol.errors import EXIT_FAILED, UsageError
 from ftsup.protocol.fold import RunState
 from ftsup.protocol.rundir import Holder, RunDir, process_start, replace_file
+from ftsup.supervisor.cluster.addresses import host_name
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.core.machine import Machine
@@ -239,9 +240,14 @@ def supervisor_for(startup: Startup) -> Supervisor:
 def main() -> None:
     """The daemon that `ftsup start` leaves behind."""
     startup = msgspec.convert(json.load(sys.stdin), Startup)
-    if startup.is_member:
-        from ftsup.supervisor.cluster.member import run_as_daemon
+    try:
+        if startup.is_member:
+            from ftsup.supervisor.cluster.member import run_as_daemon
 
-        sys.exit(run_as_daemon(startup))
-    os.set_inheritable(startup.lock_fd, False)
-    sys.exit(supervisor_for(startup).run())
+            sys.exit(run_as_daemon(startup))
+        os.set_inheritable(startup.lock_fd, False)
+        sys.exit(supervisor_for(startup).run())
+    except UsageError as error:
+        # `ftsup start` finds it by the name, in a log that all hosts write to.
+        print(f"{host_name()}: {error}", flush=True)
+        sys.exit(error.exit_code)

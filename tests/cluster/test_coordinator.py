@@ -14,6 +14,7 @@ from ftsup.protocol.keys import SECRET_VARIABLE
 from ftsup.protocol.rundir import RunDir
 from ftsup.supervisor.host.lock import take_lock
 from tests.cluster.hosts import PACED, Cluster, incidents
+from tests.harness import wait_until
 
 AN_HOUR_AHEAD = "import time; _time = time.time; time.time = lambda: _time() + 3600\n"
 IDLE = "import time; time.sleep(600)"
@@ -85,6 +86,16 @@ def test_hosts_that_do_not_belong_are_turned_away(idle):
     idle.supervisors["b"].send_signal(signal.SIGTERM)
     assert idle.exit_codes("a", "b") == [75, 75]
     assert idle.events("run_ended")[0]["reason"] == "SIGTERM on b"
+
+
+@pytest.mark.parametrize("command", ["run", "start"])
+def test_a_port_that_is_taken_is_named(run, command):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        words = ["--nnodes", 2, "--master-port", port, "--no-python", "true"]
+        refused = run.ftsup(command, "--run-dir", run.dir, *words, code=2)
+    assert refused.stderr.startswith(f"ftsup: cannot listen on 127.0.0.1, port {port}: Address")
+    wait_until(lambda: not run.processes(), "its helpers to end")
 
 
 def test_a_run_is_never_held_twice(idle, monkeypatch):
