@@ -21,8 +21,9 @@
 
 # A requeued job keeps its id, and so resumes. Set RUN_DIR to go on with an earlier job's run.
 export RUN_DIR=${RUN_DIR:-runs/slurm-$SLURM_JOB_ID}
-# So many of the nodes run no ranks, and wait to take the place of a lost one.
-export SPARES=${SPARES:-1}
+# So many of the nodes run no ranks, and wait to take the place of a lost one. The first node
+# cannot be replaced, so a spare is of use only beside two others.
+export SPARES=${SPARES:-$((SLURM_JOB_NUM_NODES > 2))}
 export MAX_REQUEUES=${MAX_REQUEUES:-100}
 
 run_state() {

@@ -56,7 +56,7 @@ class HostJoined(Event):
 class HostLeft(Event):
     host: str
     cause: str
-    """`silent`, `rejoined`, `signal` or `device`."""
+    """`silent`, `rejoined`, `signal`, `device`, `stuck` or `unfit`."""
     reason: str
 
 

@@ -30,6 +30,10 @@ class Remote(msgspec.Struct):
     """Tells this job's hosts from those of another rendezvous."""
     token: str
     """Tells this supervisor from any other that holds the run, before or after."""
+    met_at: str = ""
+    """The host in the job's `--master-addr` or `--rdzv-endpoint`."""
+    pid_space: str = ""
+    """Cloned machines, and containers, can share a host name."""
 
     def accepts_connections(self) -> bool:
         try:
@@ -50,13 +54,23 @@ class Holder(msgspec.Struct, omit_defaults=True):
     remote: Remote | None = None
 
     def is_here(self) -> bool:
-        return self.host == socket.gethostname()
+        shares_pids = self.remote is None or self.remote.pid_space in ("", pid_space())
+        return self.host == socket.gethostname() and shares_pids
 
     def is_alive(self) -> bool:
         if not self.is_here():
             return self.remote is not None and self.remote.accepts_connections()
         started = process_start(self.pid)
         return started is not None and abs(started - self.started_after_boot_s) < 2
+
+
+def pid_space() -> str:
+    """The same for two processes only if a pid means the same to both. Empty if unknown."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return ""
 
 
 def process_start(pid: int) -> float | None:

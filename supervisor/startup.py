@@ -45,6 +45,8 @@ class Meeting(msgspec.Struct):
     """Of this host, where its own says nothing."""
     depot_port: int | None = None
     """Where hosts share no storage: the coordinator's run directory is served there."""
+    met_at: str = ""
+    """The host in `--master-addr` or `--rdzv-endpoint`."""
 
 
 class Startup(msgspec.Struct):

@@ -197,6 +197,8 @@ def _settle(
         left = [f for f in config.faults if parse_fault(f, MAX_RANKS).rank < config.world_size]
         config = replace(config, faults=tuple(left))
     _check(config)
+    if config.cluster is not None and given.keys() & {"min_ranks", "spares"}:
+        notices.append("--min-ranks and `spares` have no effect on several hosts; see --nnodes")
     config = _settle_torchrun(config, notices)
     return config, gpus, wishes.notices + notices
 

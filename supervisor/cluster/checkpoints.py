@@ -16,7 +16,7 @@ from ftsup.supervisor.cluster.fleet import Answers, Fleet
 from ftsup.supervisor.cluster.snapshots import Scattered, whole_snapshots, worth_keeping
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
-from ftsup.supervisor.shell.checkpoints import Checkpoints, Write
+from ftsup.supervisor.shell.checkpoints import Checkpoints, Result, Write
 
 # The ranks can overwrite a snapshot while the lease is on its way. Then a newer one is tried.
 _TRIES_TO_LEASE = 8
@@ -26,6 +26,7 @@ class ClusterCheckpoints(Checkpoints):
     fleet: Fleet
     _leased: int | None = None
     _tickets = itertools.count()
+    _after_the_write: do.FindRestorePoint | None = None
 
     def _set_lease(self, step: int | None) -> None:
         self._leased = step
@@ -35,9 +36,11 @@ class ClusterCheckpoints(Checkpoints):
         self, hosts: Collection[int], then: Callable[[dict[int, list[Copy]]], None]
     ) -> None:
         ticket = next(self._tickets)
-        self.fleet.expect(
-            ticket, hosts, lambda answers: then({host: answers[host].copies for host in answers})
-        )
+
+        def answered(answers: Answers) -> None:
+            then({host: answers[host].copies for host in answers})
+
+        self.fleet.expect(ticket, hosts, answered, vital="say which snapshots it holds")
         self.fleet.tell(hosts, wire.Survey(ticket))
 
     def write_snapshot(self, order: do.WriteSnapshot) -> None:
@@ -98,9 +101,19 @@ class ClusterCheckpoints(Checkpoints):
             kept = worth_keeping(whole)
             names = tuple((each.generation, each.step) for each in kept)
             self.fleet.tell(self.fleet.names, wire.KeepOnly(names, self._write is not None))
-            self._settle_on(order, _restore_point(kept[-1], kept[0]) if kept else None)
+            if kept or self._write is None:
+                self._settle_on(order, _restore_point(kept[-1], kept[0]) if kept else None)
+            else:
+                # Memory has nothing, so the checkpoint on its way may be the one to load.
+                self._after_the_write = order
 
         self._survey(lineup, choose)
+
+    def _finish(self, write: Write, result: Result) -> None:
+        super()._finish(write, result)
+        if self._after_the_write is not None:
+            order, self._after_the_write = self._after_the_write, None
+            self._settle_on(order, None)
 
 
 def _restore_point(newest: Scattered, fallback: Scattered) -> inputs.RestorePoint:

@@ -12,7 +12,7 @@ from ftsup.protocol import events as ev
 from ftsup.protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USAGE
 from ftsup.protocol.fold import RunState
 from ftsup.protocol.keys import read_keys
-from ftsup.protocol.rundir import Holder, Remote
+from ftsup.protocol.rundir import Holder, Remote, pid_space
 from ftsup.supervisor.cluster import addresses, wire
 from ftsup.supervisor.cluster.checkpoints import ClusterCheckpoints
 from ftsup.supervisor.cluster.fence import DEPOSED, Fence
@@ -24,7 +24,7 @@ from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core.hosts import COORDINATOR
 from ftsup.supervisor.shell.checkpoints import Checkpoints
 from ftsup.supervisor.shell.daemon import Supervisor
-from ftsup.supervisor.shell.node import Site
+from ftsup.supervisor.shell.node import TICK_S, Site
 from ftsup.supervisor.startup import Startup
 
 
@@ -56,7 +56,7 @@ class Coordinator(Supervisor):
         self._gate = Gate(node.sockets.context, read_keys(self._run), network.listen)
         self._control_port = self._gate.admit_to(node.sockets.control)
         self._hub = Hub(self._gate, meeting.port, self._loop, self._take)
-        self._fleet = Fleet(node, self._hub, self._hear)
+        self._fleet = Fleet(node, self._hub, self._hear, lambda: self._machine.awake)
         self._fence = Fence(self._run)
         self._journal.may_write = self._fence.holds
         self._journal.listeners.append(self._pass_on)
@@ -73,7 +73,8 @@ class Coordinator(Supervisor):
 
     def _holder(self) -> Holder:
         meeting, ports = self._meeting, (self._hub.port, self._control_port)
-        remote = Remote(meeting.address, *ports, meeting.job, self._fence.token)
+        token = self._fence.token
+        remote = Remote(meeting.address, *ports, meeting.job, token, meeting.met_at, pid_space())
         holder = replace(super()._holder(), remote=remote)
         self._fence.guard(holder)
         return holder
@@ -86,9 +87,10 @@ class Coordinator(Supervisor):
     def _tick(self, chores: bool) -> None:
         if not self._fence.holds():
             self._exit_code = EXIT_STOPPED
+            self._tick_due = self._loop.now() + TICK_S
             return
-        self._fleet.deputy.tick()
         super()._tick(chores)
+        self._fleet.tick()
 
     def _let_go(self) -> None:
         ended = self._journal.state.ended
@@ -120,6 +122,10 @@ class Coordinator(Supervisor):
     def _admit(self, host: int, join: wire.Join) -> None:
         if self._exit_code is not None:
             return
+        if join.token != self._fence.token:
+            # It has outlived an earlier coordinator on this port, and has that one's settings.
+            self._hub.dismiss(host, wire.Dismissed(wire.COORDINATOR_LOST, EXIT_STOPPED))
+            return
         if problem := disagreement(traits_of(self._startup), join.traits):
             self._hub.dismiss(host, wire.Dismissed(problem, EXIT_USAGE))
             self._context.warn(
@@ -129,7 +135,7 @@ class Coordinator(Supervisor):
         if (earlier := self._supervisors.get(join.supervisor)) is not None:
             self._feed(inputs.HostRestarted(earlier))
         self._supervisors[join.supervisor] = host
-        self._learn_address(join.reached)
+        self._learn_address(join)
         # Several supervisors may share a machine, as in a first trial.
         numbered = (f"{join.name}-{number}" for number in itertools.count(2))
         taken = set(self._fleet.names.values())
@@ -138,10 +144,12 @@ class Coordinator(Supervisor):
         self._fleet.add(host, name)
         self._feed(inputs.HostJoined(host, name, join.pid, join.node_rank))
 
-    def _learn_address(self, reached: str) -> None:
+    def _learn_address(self, join: wire.Join) -> None:
         """To itself, this host's name may mean loopback. A member knows better."""
-        if self._has_address or addresses.is_loopback(reached):
+        if self._has_address or addresses.is_loopback(join.reached):
             return
-        if addresses.interface_of(reached) is not None:
-            self._has_address, self._node.network.master = True, reached
-            addresses.use_address(self._node.network, reached, chosen=False)
+        # What it reached may be a public address, or a service, in front of this host.
+        is_own = addresses.interface_of(join.reached) is not None
+        if own := join.reached if is_own else addresses.own_address_towards(join.address):
+            self._has_address, self._node.network.master = True, own
+            addresses.use_address(self._node.network, own, chosen=False)

@@ -25,12 +25,22 @@ Key = int | type | tuple[type, int]
 class _Question:
     awaited: set[int]
     then: Callable[[Answers], object]
+    since: float
+    vital: str | None
+    """What a host must do to answer, if the job cannot go on until it has."""
     answers: Answers = field(default_factory=dict)
 
 
 class Fleet:
-    def __init__(self, node: Node, hub: Hub, report: Callable[[inputs.Input], None]) -> None:
-        self._node, self._hub, self._report = node, hub, report
+    def __init__(
+        self,
+        node: Node,
+        hub: Hub,
+        report: Callable[[inputs.Input], None],
+        awake: Callable[[], float],
+    ) -> None:
+        self._node, self._hub, self._report, self._awake = node, hub, report, awake
+        self._patience_s = node.context.config.timeouts.seconds("kill")
         self._per_host = node.context.config.nproc_per_node
         self.deputy = Deputy(node, lambda report: self.hear(COORDINATOR, report))
         self.names = {COORDINATOR: node.context.host}
@@ -56,10 +66,25 @@ class Fleet:
             else:
                 self._hub.send(host, order)
 
-    def expect(self, key: Key, hosts: Collection[int], then: Callable[[Answers], object]) -> None:
+    def expect(
+        self,
+        key: Key,
+        hosts: Collection[int],
+        then: Callable[[Answers], object],
+        vital: str | None = None,
+    ) -> None:
         """Call before the order is given. `key` is what `_key_of` makes of each answer."""
-        self._questions[key] = _Question(self.names.keys() & hosts, then)
+        self._questions[key] = _Question(self.names.keys() & hosts, then, self._awake(), vital)
         self._settle(key)
+
+    def tick(self) -> None:
+        """Heartbeats have their own thread, so they go on where a supervisor is stuck."""
+        self.deputy.tick()
+        for question in list(self._questions.values()):
+            if question.vital and self._awake() - question.since > self._patience_s:
+                question.since = self._awake()
+                for host in question.awaited - {COORDINATOR}:
+                    self._report(inputs.HostStuck(host, question.vital))
 
     def carry_out(self, order: do.ForRanks | do.Dismiss) -> None:
         match order:
@@ -116,8 +141,9 @@ class Fleet:
         hosts: Collection[int],
         order: wire.Order,
         join: Callable[[Answers], inputs.Input],
+        vital: str | None = None,
     ) -> None:
-        self.expect(key, hosts, lambda answers: self._report(join(answers)))
+        self.expect(key, hosts, lambda answers: self._report(join(answers)), vital)
         self.tell(hosts, order)
 
     def _settle(self, key: Key) -> None:
@@ -163,7 +189,9 @@ class Fleet:
             return inputs.GenerationGone(number)
 
         hosts = {COORDINATOR, *self._lineups[number]}
-        self._ask((inputs.GenerationGone, number), hosts, order, gone)
+        # A standby that will not die is no reason to disturb the live job.
+        vital = "end its ranks" if order.strays else None
+        self._ask((inputs.GenerationGone, number), hosts, order, gone, vital)
 
     def _probe(self, order: do.Probe) -> None:
         number = order.generation

@@ -42,7 +42,6 @@ _UNANSWERED = (
     "the coordinator at {}, port {}, is alive and has not answered {} tries to join. "
     "Check that all hosts have the same secret, and that no firewall closes that port"
 )
-_LOST = "the coordinating host is lost. Start the job again to resume from its last checkpoint"
 
 
 class Member:
@@ -113,8 +112,16 @@ class Member:
         if self._deputy is not None:
             # The job has gone on, perhaps along another branch.
             self._deputy.carry_out(wire.KeepOnly())
-        node_rank, traits = self._meeting.node_rank, traits_of(self._startup)
-        join = wire.Join(self._name, os.getpid(), self._identity, node_rank, self._address, traits)
+        join = wire.Join(
+            self._name,
+            os.getpid(),
+            self._identity,
+            self._remote.token,
+            self._meeting.node_rank,
+            self._own_address() or "",
+            self._address,
+            traits_of(self._startup),
+        )
         place, patience_s = (self._address, self._remote.link_port), UNTOUCHED_FOR_S / 2
         self._uplink = Uplink(self._keys, place, join, patience_s, self._loop, self._take)
 
@@ -149,13 +156,16 @@ class Member:
         self._node.generations.rename_host(self._name)
 
     def _make_node(self, config: RunConfig) -> Node:
-        gpus, local_addr = self._startup.gpus, self._meeting.local_addr
+        gpus = self._startup.gpus
         node = Node(self._run, config, self._name, self._loop, gpus, mentions_api(config))
         node.network.master = self._address
-        own = addresses.own_address_towards(self._address)
-        own = own if local_addr is None else addresses.resolve(local_addr)
-        addresses.use_address(node.network, own, addresses.is_chosen(self._meeting))
+        addresses.use_address(node.network, self._own_address(), addresses.is_chosen(self._meeting))
         return node
+
+    def _own_address(self) -> str | None:
+        if self._meeting.local_addr is not None:
+            return addresses.resolve(self._meeting.local_addr)
+        return addresses.own_address_towards(self._address)
 
     def _make_deputy(self, node: Node) -> Deputy:
         if self._meeting.depot_port is None:
@@ -195,7 +205,7 @@ class Member:
         if holder is None or holder.remote != self._remote:
             ended = read_history(run).ended if run.holder() is None else None
             ending = (ended.exit_code, f"{ended.state}: {ended.reason}") if ended else None
-            ending = ending or (EXIT_STOPPED, _LOST)
+            ending = ending or (EXIT_STOPPED, wire.COORDINATOR_LOST)
         elif self._node is None and (failures := next(self._failures)) >= _TRIES_TO_JOIN:
             ending = EXIT_USAGE, _UNANSWERED.format(self._address, self._remote.link_port, failures)
         self._loop.post(lambda: self._go_on(ending))

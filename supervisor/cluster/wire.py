@@ -12,6 +12,9 @@ from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
 
 MAX_FRAME_BYTES = 64 << 20
+COORDINATOR_LOST = (
+    "the coordinating host is lost. Start the job again to resume from its last checkpoint"
+)
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,10 @@ class Join:
     pid: int
     supervisor: str
     """Stays the same when it joins again."""
+    token: str
+    """Of the coordinator that it means to join."""
     node_rank: int | None
+    address: str
     reached: str
     """The address at which it has reached the coordinator."""
     traits: dict[str, str]

@@ -91,7 +91,7 @@ class Ender:
             self._saver.held = False
             self._saver.finish("final" if self.ending.state == "finished" else "stop", None)
 
-    def conclude(self, committing_s: float) -> bool:
+    def conclude(self, committing_s: float, has_its_hosts: bool = True) -> bool:
         """Log the end and exit, unless the last checkpoint is still worth waiting for."""
         assert self.ending is not None
         saver, ending, out = self._saver, self.ending, self._out
@@ -105,6 +105,10 @@ class Ender:
                 f"the last checkpoint could not be written: {saver.last_error}. Resume to redo it"
             )
             ending = Ending("failed", EXIT_FAILED, reason)
+            if not has_its_hosts:
+                # Nothing needs mending, so a scheduler may start it again.
+                reason = "a host was lost before the last checkpoint was written. Resume to redo it"
+                ending = Ending("stopped", EXIT_STOPPED, reason)
         saver.abandon(f"the run has ended: {ending.reason}")
         step = (saver.committed or 0) if saver.tracks_state else None
         digest = saver.state_digest if saver.tracks_state and saver.checkpoints else None

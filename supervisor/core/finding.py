@@ -29,6 +29,11 @@ class Finding:
     def changes_hosts(self) -> bool:
         return self.kind in ("lost_host", "resize")
 
+    @property
+    def is_beyond_doubt(self) -> bool:
+        """It stands, whatever has become of a host meanwhile."""
+        return self.kind in ("nan", "spike", "lost_host")
+
 
 def signal_name(number: int) -> str:
     try:

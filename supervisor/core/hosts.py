@@ -39,6 +39,8 @@ class Host:
     shunned: bool = False
     """A spare is preferred to it."""
     usable: bool = True
+    leaving: bool = False
+    """It has been signalled, and its ranks perhaps with it."""
 
 
 class Hosts:
@@ -66,7 +68,11 @@ class Hosts:
 
     @property
     def is_in_doubt(self) -> bool:
-        return any(host.overdue for host in self._in_lineup())
+        return any(host.overdue or host.leaving for host in self._in_lineup())
+
+    @property
+    def is_whole(self) -> bool:
+        return self.present.keys() >= set(self.lineup)
 
     @property
     def outage_s(self) -> float:
@@ -77,15 +83,18 @@ class Hosts:
     def _in_lineup(self) -> list[Host]:
         return [self.present[number] for number in self.lineup if number in self.present]
 
+    def host_of(self, rank: int) -> int:
+        return self.lineup[rank // self._per_host]
+
     def locate(self, device: int) -> tuple[str, int]:
         return self._names[device // self._per_host], device % self._per_host
 
-    def next_lineup(self, without: int | None = None) -> list[int]:
+    def next_lineup(self) -> list[int]:
         """Hosts keep their places if they can, so that their shards are where they are needed."""
         able = {
             number
             for number, host in self.present.items()
-            if host.usable and not host.doubted and number != without
+            if host.usable and not (host.doubted or host.leaving)
         }
         spares = sorted(able.difference(self.lineup), key=self._seniority)
         lineup = []
@@ -136,7 +145,8 @@ class Hosts:
         """`what` goes on from the host's name."""
         out, host = self._out, self.present.pop(number)
         out.log(ev.HostLeft(out.now, host.name, cause, f"it {what}"))
-        if number in self.lineup and cause != "device":
+        # For these two, the rank's own fault is the incident.
+        if number in self.lineup and cause not in ("device", "unfit"):
             first = self.lineup.index(number) * self._per_host
             ranks = range(first, first + self._per_host)
             evidence = f"host {host.name}, with {name_ranks(ranks)}, {what}"

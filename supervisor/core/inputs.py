@@ -185,7 +185,15 @@ class HostSignalled:
     request: StopRequested
 
 
-HostNews = HostJoined | HostHeard | HostRestarted | HostSignalled
+@dataclass(frozen=True)
+class HostStuck:
+    """For `timeouts.kill` it has not carried out an order that the job cannot do without."""
+
+    host: int
+    what: str
+
+
+HostNews = HostJoined | HostHeard | HostRestarted | HostSignalled | HostStuck
 
 Input = (
     Begin

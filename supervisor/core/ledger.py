@@ -36,15 +36,14 @@ class Ledger:
         self._phase_near_step = -2
         self._sampled_at: float | None = None
 
-    def resume_at(self, step: int, unconfirmed: dict[int, list[StepDone]]) -> None:
+    def resume_at(self, step: int, unconfirmed: list[StepDone]) -> None:
         """Log the steps that survive in the restored state but whose reports were lost."""
         missed: dict[int, Reports] = defaultdict(dict)
-        for rank, reports in unconfirmed.items():
-            for report in reports:
-                if self.step <= report.step < step:
-                    missed[report.step][rank] = report
+        for index, report in enumerate(unconfirmed):
+            if self.step <= report.step < step:
+                missed[report.step][index] = report
         for number in sorted(missed):
-            self._out.log(self._join(number, missed[number], len(unconfirmed)))
+            self._out.log(self._join(number, missed[number], len(missed[number])))
         self.step, self._first_bad_loss, self.good_step = step, None, None
         while self._losses and self._losses[-1][0] >= step:
             self._losses.pop()

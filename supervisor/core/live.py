@@ -263,8 +263,8 @@ class Live:
         if self.in_loop or self.point is None:
             return
         parts, self.in_loop = self._parts, True
-        reports = {v.rank: v.restored.unconfirmed for v in self.generation.ranks if v.restored}
-        parts.ledger.resume_at(step, reports)
+        restored = [view.restored for view in self.generation.ranks if view.restored]
+        parts.ledger.resume_at(step, [report for each in restored for report in each.unconfirmed])
         parts.policy.note_restored(step)
         # A script that resumes by itself has its own checkpoints, which lie on disk.
         source = "disk" if self.point.source == "start" and step else self.point.source

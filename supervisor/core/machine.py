@@ -30,6 +30,8 @@ from ftsup.supervisor.core.starter import Starter
 from ftsup.supervisor.core.watch import Watch
 
 _DEVICE_CHECK_S = 10.0
+# A member whose ranks will not die is given up first, and the job goes on without it.
+_AFTER_A_STUCK_HOST_S = 1.0
 
 
 class Machine:
@@ -132,12 +134,12 @@ class Machine:
         self._ledger.flush_logged()
         if self._membership and (request := self._membership.tick(self.live)):
             self._request_stop(request)
-        if self.stage is Stage.RUNNING and self.live is not None and not self._host_is_overdue:
+        if self.stage is Stage.RUNNING and self.live is not None and not self._host_is_in_doubt:
             self.live.standby_busy = self._standby.is_busy
             self.live.tick()
 
     @property
-    def _host_is_overdue(self) -> bool:
+    def _host_is_in_doubt(self) -> bool:
         """Then all that seems wrong with the ranks may be its doing, so no verdict is given."""
         return self.hosts is not None and self.hosts.is_in_doubt
 
@@ -157,8 +159,10 @@ class Machine:
                 return self._advance_running(self.live)
             case Stage.KILLING:
                 return self._advance_killing()
-            case Stage.COMMITTING if self._ender.conclude(self._in_stage_s):
-                self._move(Stage.ENDED)
+            case Stage.COMMITTING:
+                has_its_hosts = self.hosts is None or self.hosts.is_whole
+                if self._ender.conclude(self._in_stage_s, has_its_hosts):
+                    self._move(Stage.ENDED)
         return False
 
     def _advance_waiting(self) -> bool:
@@ -208,7 +212,7 @@ class Machine:
             self._starter.advance(live)
             if self._membership is not None:
                 self._membership.look(live, self._hints(1))
-            if self._host_is_overdue and not (live.finding and live.finding.kind == "lost_host"):
+            if self._host_is_in_doubt and not (live.finding and live.finding.is_beyond_doubt):
                 self._end_if_stop_is_late(live)
             elif live.finding is not None:
                 found, live.finding = live.finding, None
@@ -273,6 +277,8 @@ class Machine:
             return True
         crowded = found.cause in ("out_of_memory", "oom_killer") and self._standby.is_hot
         free = crowded or found.changes_hosts
+        if self._membership and not crowded and self._membership.probation.takes_the_blame(found):
+            free, found.hopeless = True, None
         decision = self._policy.decide(found, free, self._saver.checkpoints)
         if isinstance(decision, GiveUp) or self._ender.stop is not None:
             self._log_incident(found, "fail" if isinstance(decision, GiveUp) else "stop")
@@ -340,7 +346,12 @@ class Machine:
 
     def _advance_killing(self) -> bool:
         live, kill_s = self.live, self._config.timeouts.seconds("kill")
-        if live is not None and (self._in_stage_s < kill_s or self._host_is_overdue):
+        if live is not None and self._host_is_in_doubt:
+            self._entered_at = self._out.awake
+        if (
+            live is not None
+            and self._in_stage_s < kill_s + bool(self.hosts) * _AFTER_A_STUCK_HOST_S
+        ):
             return False
         if live is not None:
             ranks = [view.rank for view in live.generation.ranks if view.exit_code is None]

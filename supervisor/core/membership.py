@@ -1,6 +1,6 @@
 """What the coming and going of hosts means for the job: when it may start, shrink, grow or stop."""
 
-from ftsup.protocol.errors import EXIT_STOPPED
+from ftsup.protocol.errors import EXIT_FAILED, EXIT_STOPPED
 from ftsup.protocol.text import count
 from ftsup.protocol.units import format_duration
 from ftsup.supervisor.core import inputs
@@ -8,24 +8,25 @@ from ftsup.supervisor.core.ender import Ender, Ending
 from ftsup.supervisor.core.finding import Finding
 from ftsup.supervisor.core.hosts import Hosts
 from ftsup.supervisor.core.live import Live, Parts
+from ftsup.supervisor.core.probation import Probation
 from ftsup.supervisor.core.standby import Hints, Standby
 
 # A scheduler's signal reaches all hosts within this. After it, one host's signal was its own.
 _SIGNAL_FOR_ALL_S = 2.0
 _TELL_AFTER_S = 10.0
-# Such a finding stands, whatever has become of a host meanwhile.
-_OF_THE_STATE = ("nan", "spike")
 
 
 class Membership:
     def __init__(self, hosts: Hosts, parts: Parts, standby: Standby, ender: Ender) -> None:
         self._hosts, self._out, self._saver = hosts, parts.out, parts.saver
         self._watch, self._standby, self._ender = parts.watch, standby, ender
+        self._config = parts.config
+        self.probation = Probation(hosts, parts.out)
         self._signalled: dict[int, tuple[inputs.StopRequested, float]] = {}
         self._has_started = self._has_told = False
         self._short_since: float | None = None
         self._enough_since: float | None = None
-        self._saving_to_grow = False
+        self._saving_to_grow = self._saving_for_leavers = False
 
     def take(self, news: inputs.HostNews) -> None:
         hosts = self._hosts
@@ -34,8 +35,17 @@ class Membership:
                 hosts.join(news)
             case inputs.HostRestarted() if news.host in hosts.present:
                 hosts.lose(news.host, "rejoined", "lost touch, and has given up its ranks")
-            case inputs.HostSignalled():
+            case inputs.HostSignalled() if news.host in hosts.present and not self._is_ending:
                 self._signalled.setdefault(news.host, (news.request, self._out.awake))
+                hosts.present[news.host].leaving = True
+            case inputs.HostStuck() if (host := hosts.present.get(news.host)) and not host.overdue:
+                waited = format_duration(self._config.timeouts.seconds("kill"))
+                what = f"is stuck: in {waited} it did not {news.what}"
+                hosts.lose(news.host, "stuck", what, EXIT_FAILED)
+
+    @property
+    def _is_ending(self) -> bool:
+        return self._ender.stop is not None or self._ender.ending is not None
 
     def tick(self, live: Live | None) -> inputs.StopRequested | None:
         """Returns a host's request to stop, if the job cannot do without that host."""
@@ -43,19 +53,33 @@ class Membership:
         # At the end there is a last checkpoint to lose, so a host gets all of its time.
         hosts.tick(self._ender.ending is None and (live is None or live.has_failed))
         self._watch.note_outage(hosts.outage_s)
-        if self._ender.stop is not None or self._ender.ending is not None:
-            return None
         for number, (request, at) in list(self._signalled.items()):
-            if number not in hosts.present:
+            host, waited_s = hosts.present.get(number), self._out.awake - at
+            is_needed = number in hosts.lineup
+            if host is None:
                 del self._signalled[number]
-                continue
-            others = set(hosts.next_lineup(without=number)) - self._signalled.keys()
-            if number in hosts.lineup and len(others) < hosts.limits.min_hosts:
-                reason = f"{request.reason} on {hosts.present[number].name}"
-                return inputs.StopRequested(reason, request.signal)
-            if self._out.awake - at > _SIGNAL_FOR_ALL_S:
-                hosts.lose(number, "signal", f"was sent {request.reason}", EXIT_STOPPED)
+            elif self._is_ending:
+                host.leaving = False
+            elif is_needed and len(hosts.next_lineup()) < hosts.limits.min_hosts:
+                return inputs.StopRequested(f"{request.reason} on {host.name}", request.signal)
+            elif waited_s > _SIGNAL_FOR_ALL_S:
+                has_time = is_needed and waited_s < self._config.grace_s
+                if not (has_time and self._saves_for_leavers(live)):
+                    hosts.lose(number, "signal", f"was sent {request.reason}", EXIT_STOPPED)
+        self._saving_for_leavers &= bool(self._signalled)
         return None
+
+    def _saves_for_leavers(self, live: Live | None) -> bool:
+        """Replicas make up for one host. Else what is not on disk would go with the leavers."""
+        saver = self._saver
+        if not self._saving_for_leavers:
+            several = len(self._signalled.keys() & self._hosts.lineup) > 1
+            if not (saver.protection == "disk" or (saver.protection == "memory" and several)):
+                return False
+            self._saving_for_leavers = True
+            saver.save_soon("hosts")
+        can_be_asked = live is not None and live.in_loop and not live.has_failed
+        return saver.is_writing or (can_be_asked and not saver.is_done)
 
     def can_start(self) -> bool:
         """Call between generations. It ends the run if too few hosts have come for too long."""
@@ -95,17 +119,19 @@ class Membership:
     def look(self, live: Live, hints: Hints) -> None:
         """Sets the live generation's finding if its hosts are to change."""
         hosts = self._hosts
+        self.probation.follow(live)
         if hosts.losses:
             earlier = live.finding
             if self._had_done_its_part(hosts.losses[0].host, live):
                 hosts.losses.pop(0)
-            elif earlier is None or earlier.kind not in (*_OF_THE_STATE, "lost_host"):
+            elif earlier is None or not earlier.is_beyond_doubt:
                 live.finding = hosts.losses.pop(0)
                 live.finding.step = live.step
             return
         if self._ender.stop is not None or live.loop_ended is not None:
             return
         lineup = hosts.next_lineup()
+        self._saving_to_grow &= len(lineup) > len(hosts.lineup)
         if hosts.is_in_doubt:
             # Should the host be lost, the generation without it is ready by then.
             if lineup != hosts.lineup and len(lineup) >= hosts.limits.min_hosts:

@@ -22,6 +22,11 @@ def take_lock(run: RunDir) -> int:
         return fd
     os.close(fd)
     holder = run.holder()
+    if holder is not None and holder.remote is not None and not run.is_live():
+        raise UsageError(
+            f"{run.path} is still locked for a supervisor on {holder.host} that shows no sign of "
+            "life. Shared storage frees a dead host's locks late, often after 90 s; try again then"
+        )
     who = f" (pid {holder.pid} on {holder.host})" if holder else ""
     raise UsageError(
         f"{run.path} is in use by another supervisor{who}; stop it with `ftsup stop`, "

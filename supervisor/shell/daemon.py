@@ -1,6 +1,7 @@
 """The supervisor itself: joins the core to the shell, and runs them until the run ends."""
 
 import json
+import math
 import os
 import socket
 import sys
@@ -55,6 +56,7 @@ class Supervisor:
         self._machine = Machine(setup)
         self._inputs: deque[inputs.Input] = deque()
         self._handling = False
+        self._tick_due = math.inf
         self._exit_code: int | None = None
         self._loop = Loop(self._starting_time(history))
         self._signals = StopSignals(self._loop, self._feed)
@@ -119,18 +121,16 @@ class Supervisor:
         self._feed(inputs.Begin())
 
     def _serve(self) -> None:
-        ticks, due = 0, time.monotonic()
+        loop = self._loop
+        ticks, self._tick_due = 0, loop.now()
         while self._exit_code is None or (self._lingers and not self._signals.is_urgent):
-            self._loop.turn(due - time.monotonic())
+            loop.turn(self._tick_due - loop.now())
             if self._exit_code is not None:
                 # The end hook has only been posted so far.
-                self._loop.turn(0.0)
-            if (late_s := time.monotonic() - due) < 0:
-                continue
-            if late_s > _PAUSE_S:
-                self._feed(inputs.Paused(late_s))
-            due, ticks = time.monotonic() + TICK_S, ticks + 1
-            self._tick(chores=ticks % TICKS_PER_CHORE == 0)
+                loop.turn(0.0)
+            if loop.now() >= self._tick_due:
+                ticks += 1
+                self._tick(chores=ticks % TICKS_PER_CHORE == 0)
 
     @property
     def _lingers(self) -> bool:
@@ -177,7 +177,14 @@ class Supervisor:
             return
         self._handling = True
         while self._inputs:
-            for instruction in self._machine.handle(self._inputs.popleft(), self._loop.now()):
+            now = self._loop.now()
+            # Before every input, since any call on the loop can have waited for storage.
+            if (late_s := now - self._tick_due) > _PAUSE_S:
+                self._inputs.appendleft(inputs.Paused(late_s))
+                self._tick_due = now
+            elif type(self._inputs[0]) is inputs.Tick:
+                self._tick_due = now + TICK_S
+            for instruction in self._machine.handle(self._inputs.popleft(), now):
                 self._carry_out(instruction)
         self._handling = False
 

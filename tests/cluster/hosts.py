@@ -23,6 +23,7 @@ class Cluster(Run):
         self.words = []
         """The command line that all hosts share."""
         self.supervisors = {}
+        self.run_dir_flags = ["--run-dir", self.dir]
 
     def flags(self, name):
         return ["--node-rank", list(self.supervisors).index(name)]
@@ -35,7 +36,7 @@ class Cluster(Run):
         for name in names:
             self.supervisors[name] = None
             own = [*self.flags(name), *(self.words if words is None else words)]
-            command = [*self.wrapper(name), *FTSUP, "run", "--run-dir", self.dir, *own]
+            command = [*self.wrapper(name), *FTSUP, "run", *self.run_dir_flags, *own]
             with (self.cwd / f"{name}.out").open("w") as output:
                 self.supervisors[name] = subprocess.Popen(
                     list(map(str, command)),

@@ -93,6 +93,12 @@ class Network:
         self._on("switch", "nft -f -", f"add element bridge switch cut {{ {ports} }}\n")
         wait_until(lambda: self.dropped() > before, "the first dropped packet")
 
+    def translate(self, address, to, on):
+        """As a cloud does with a public address."""
+        rule = f"ip daddr {address} dnat to {self.addresses[to]}"
+        chain = f"chain out {{ type nat hook output priority -100; {rule}; }}"
+        self._on(on, "nft -f -", f"table ip nat {{\n{chain}\n}}\n")
+
     def heal(self):
         self._on("switch", "nft flush set bridge switch cut")
 

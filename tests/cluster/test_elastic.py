@@ -1,6 +1,7 @@
 """Without a spare the job shrinks, grows back, or waits."""
 
 import signal
+import time
 
 import pytest
 
@@ -15,6 +16,9 @@ def test_the_job_shrinks_and_grows_with_the_same_losses(cluster, strategy):
     cluster.add("a", "b", "c")
     cluster.wait_until_settled("a", "b", "c")
 
+    # Its rank gets further than its supervisor can tell, and the log must not miss those steps.
+    cluster.supervisors["b"].send_signal(signal.SIGSTOP)
+    time.sleep(0.4)
     cluster.signal("b", signal.SIGSTOP)
     cluster.wait_until_settled("a", "c")
     cluster.kill("c")

@@ -53,7 +53,8 @@ def test_under_srun_no_flag_is_needed(srun):
     assert wished.settings["cluster"] == {"min_hosts": 3, "max_hosts": 3}
     assert wishes("--nnodes", "1:2", "x.py").settings["cluster"]["max_hosts"] == 2
     assert wishes("--standalone", "x.py").rendezvous is None
-    assert wishes("--nnodes", "1", "x.py").rendezvous is None
+    with pytest.raises(UsageError, match="a job on each of srun's 3 nodes"):
+        wishes("--nnodes", "1", "x.py")
 
 
 def test_a_task_for_each_gpu_is_refused(srun, monkeypatch):

@@ -170,3 +170,12 @@ def test_a_coordinator_that_is_cut_off_stays_the_only_one(cluster, least):
     plain = cluster.undisturbed(2, "fsdp2", report["step"])
     assert dict(report["losses"]) == pytest.approx(dict(plain["losses"]), rel=1e-4)
     assert least == 1 or report["state_digest"] == plain["state_digest"]
+
+
+@pytest.mark.slow
+def test_a_coordinator_behind_an_address_that_is_not_its_own(cluster):
+    cluster.network.translate("10.77.0.200", to="a", on="b")
+    cluster.words = ["--nnodes", 2, "--master-addr", "10.77.0.200", *JOB]
+    cluster.add("a", "b")
+    cluster.wait_until_settled("a", "b")
+    assert incidents(cluster.finish("a", "b")) == []

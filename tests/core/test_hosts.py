@@ -196,3 +196,99 @@ def test_a_host_whose_ranks_are_done_is_not_missed():
     job.beating.remove(1)
     job.idle(20)
     assert job.logged(ev.HostLeft) and not job.incidents
+
+
+IMPORT_FAILED = msg.Failed("fatal", "ImportError: no module named datasets", "", 0.0)
+
+
+def test_a_spare_that_cannot_run_the_job_gives_way_to_the_next():
+    job = Hosts(2, 2, there=4, max_restarts=0)
+    job.beating.remove(1)
+    job.idle(60)
+    for _ in range(2):
+        job.restart()
+        assert job.lineup == ["node0", "node2"]
+        job.say(IMPORT_FAILED, ranks=[1])
+    job.restart()
+    assert job.lineup == ["node0", "node3"]
+    assert [each.kind for each in job.incidents] == ["lost_host", "crash", "crash"]
+    left = job.logged(ev.HostLeft)[-1]
+    assert (left.host, left.cause, job.orders(do.Dismiss)[-1].exit_code) == ("node2", "unfit", 1)
+    assert "no module named datasets" in left.reason
+
+
+@pytest.mark.parametrize("rank, steps", [(0, 0), (1, 1)])
+def test_a_new_host_is_no_excuse_for_another_or_once_it_has_worked(rank, steps):
+    job = Hosts(2, 2, there=3)
+    job.beating.remove(1)
+    job.idle(60)
+    job.restart()
+    job.enter_loop()
+    job.train(steps)
+    job.say(IMPORT_FAILED, ranks=[rank])
+    assert job.incidents[-1].action == "fail"
+
+
+@pytest.mark.parametrize("news", [msg.Signalled(15), inputs.RankExited(0, 1, -15)])
+def test_a_signal_to_all_processes_of_a_host_is_no_crash(news):
+    job = Hosts(2, 2, there=3, max_restarts=0)
+    job.feed(inputs.HostSignalled(1, inputs.StopRequested("SIGTERM")))
+    job.feed(inputs.FromRank(0, 1, news) if isinstance(news, msg.Signalled) else news)
+    job.idle(60)
+    assert [(each.kind, each.action) for each in job.incidents] == [("lost_host", "restart")]
+    job.restart()
+    assert job.lineup == ["node0", "node2"]
+
+
+@pytest.mark.parametrize("is_written", [True, False])
+def test_neighbours_that_are_given_notice_save_before_they_leave(is_written):
+    job = Hosts(1, 3, there=3, grace="20s")
+    for host in (1, 2):
+        job.feed(inputs.HostSignalled(host, inputs.StopRequested("SIGTERM")))
+    job.idle(10)
+    assert len(job.orders(do.WriteSnapshot)) == 1 and not job.orders(do.Dismiss)
+    if is_written:
+        job.feed(inputs.Committed(5, 1, 0.1, "digest"))
+    job.idle(0.2 if is_written else 10.2)
+    assert [order.host for order in job.orders(do.Dismiss)] == [1, 2]
+
+
+def test_a_host_whose_ranks_will_not_die_costs_only_itself():
+    job = Hosts(2, 2, there=3, timeouts={"kill": "5s"})
+    job.feed(inputs.RankExited(0, 0, -9))
+    job.idle(5.2)
+    job.feed(inputs.HostStuck(1, "end its ranks"))
+    job.restart()
+    assert job.lineup == ["node0", "node2"] and not job.logged(ev.ShutdownStarted)
+
+
+def test_a_host_that_takes_the_last_state_with_it_leaves_the_run_resumable():
+    job = Hosts(2, 2, there=2)
+    job.say(msg.LoopEnded(job.step, finished=True))
+    for rank in job.ranks:
+        job.feed(inputs.RankExited(0, rank, 0))
+    job.feed(inputs.GenerationGone(0))
+    job.beating.remove(1)
+    job.idle(11)
+    job.feed(inputs.WriteFailed(5, "the host was lost"))
+    job.idle(1)
+    job.feed(inputs.NothingToWrite())
+    (ended,) = job.logged(ev.RunEnded)
+    assert (ended.state, ended.exit_code) == ("stopped", 75)
+
+
+def test_each_growth_waits_for_a_save_of_its_own():
+    job = Hosts(1, 2, there=2)
+    job.beating.remove(1)
+    job.idle(60)
+    job.restart()
+    job.enter_loop()
+    job.feed(inputs.MemoryMeasured("there is too little memory"))
+    job.train(1)
+    job.join(2)
+    job.feed(inputs.HostRestarted(2))
+    job.feed(inputs.Committed(job.step, 1, 0.1, "digest"))
+    job.train(3)
+    job.join(3)
+    job.idle(0.3)
+    assert len(job.orders(do.WriteSnapshot)) == 2 and len(job.incidents) == 1

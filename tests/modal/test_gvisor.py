@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from tests import harness
 from tests.e2e.scripts import tracked
 from tests.harness import is_alive, wait_until
 from tests.modal import sandbox
@@ -32,11 +31,11 @@ subprocess.run(f"setsid sleep 600 & echo $! > stray-{attempt}", shell=True)
 
 
 @pytest.mark.parametrize("missing", sandbox.FEATURES)
-def test_it_recovers_excludes_a_rival_and_leaves_nothing_behind(run, monkeypatch, missing):
+def test_it_recovers_excludes_a_rival_and_leaves_nothing_behind(run, missing):
     inside = [sys.executable, sandbox.__file__, missing]
     if not sandbox.works():
         pytest.skip("this kernel takes no seccomp filter")
-    monkeypatch.setattr(harness, "FTSUP", [*inside, *harness.FTSUP])
+    run.command = [*inside, *run.command]
     script = run.script(tracked(before=PROBE))
     run.start("--ckpt-every", 10, "--fault", "crash:0@15", script)
     assert (run.cwd / "missing").read_text() == missing

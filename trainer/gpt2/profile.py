@@ -55,10 +55,9 @@ class CommunicationProfile:
                     computation.append(span)
             elif event.device_type().name == "CUDA" and not event.is_user_annotation():
                 (communication if name.startswith("nccl") else computation).append(span)
-        return {
-            "comm_s": covered(communication),
-            "comm_exposed_s": max(0.0, covered(communication + computation) - covered(computation)),
-        }
+        total_s = covered(communication)
+        exposed_s = covered(communication + computation) - covered(computation)
+        return {"comm_s": total_s, "comm_exposed_s": min(max(exposed_s, 0.0), total_s)}
 
     def _wait(self) -> None:
         if self._on_gpu:

@@ -183,6 +183,8 @@ class Job:
             raise ValueError(f"a phase's timeout must be longer than zero; got {timeout}")
         if self._agent is None:
             return nullcontext()
+        # The supervisor takes that name for the end of the script.
+        name = f"{name} phase" if name == msg.PHASE_EXIT else name
         return self._agent.phase(str(name), None if timeout is None else min(float(timeout), 1e12))
 
     def stop(self) -> None:
@@ -240,7 +242,9 @@ class Job:
     def _load(self, saved: SavedState) -> None:
         values = self._state.restore(saved)
         self._stopped |= values.finishing
-        self._reports = values.reports if len(saved.ranks) == self.world_size else []
+        # Whatever the new number of ranks, each old one's reports are passed on once.
+        heirs = saved.ranks[self.rank :: self.world_size]
+        self._reports = [report for each in heirs for report in each.values.reports]
 
     def _park(self, agent: agents.Agent, loop: SupervisedLoop, tracked: bool) -> msg.Restore:
         """Tell the supervisor that this rank is ready, and wait to be told what to load."""

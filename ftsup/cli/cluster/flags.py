@@ -55,6 +55,12 @@ def read_rendezvous(
     given = {name: value for name, value in slurm.items() if name not in values} | dict(values)
     least, most = _host_range(given.get("nnodes", "1"), labels.get("nnodes", "--nnodes"))
     if most == 1:
+        if slurm:
+            raise UsageError(
+                f"{labels['nnodes']} 1 would start a job on each of srun's {slurm['nnodes']} "
+                "nodes, and a lone host can have no spare. Give srun --nodes=1; or, for a job on "
+                "each, pass --standalone and a --run-dir of its own"
+            )
         if whole_number(values.get("node_rank", "0"), labels.get("node_rank", "")):
             raise UsageError(f"{labels['node_rank']} needs --nnodes, with more than one host")
         return None, []

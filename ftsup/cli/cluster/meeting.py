@@ -5,19 +5,20 @@ the ranks. It then names itself in the run directory, where all others find it, 
 """
 
 import json
+import os
 import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ftsup.cli.cluster.flags import STATIC, Rendezvous
 from ftsup.protocol.config import Cluster
 from ftsup.protocol.errors import FtsupError, UsageError
-from ftsup.protocol.rundir import RUNS, Holder, RunDir
+from ftsup.protocol.rundir import RUNS, Holder, Remote, RunDir
 from ftsup.protocol.text import printable
 from ftsup.protocol.units import format_duration
 from ftsup.supervisor.cluster import addresses
@@ -27,8 +28,9 @@ from ftsup.supervisor.startup import Meeting
 _ELECTION = "ftsup.trainer.processes.rendezvous"
 _POLL_S = 0.1
 _SAY_AFTER_S = 10.0
-# A rendezvous also fails when its host has found the job, and so stopped serving it.
-_AFTER_A_FAILURE_S = 10.0
+# A rendezvous also fails when its host has found the job, and so stopped serving it. That host may
+# have a long log to read first, and NFS may take a minute to show its file.
+_AFTER_A_FAILURE_S = 90.0
 
 
 def meet(
@@ -83,7 +85,8 @@ def _as_coordinator(rendezvous: Rendezvous, expected_hosts: int) -> Meeting:
     elif not address:
         address = _own_address(rendezvous.launched_from) or socket.gethostname()
     address = rendezvous.local_addr or address
-    return Meeting(True, rendezvous.job, address, port, rendezvous.local_addr, 0, expected_hosts)
+    job, local_addr = rendezvous.job, rendezvous.local_addr
+    return Meeting(True, job, address, port, local_addr, 0, expected_hosts, met_at=rendezvous.host)
 
 
 def _own_address(towards: str | None) -> str | None:
@@ -101,8 +104,11 @@ def _find_coordinator(rendezvous: Rendezvous, run: RunDir | None) -> tuple[RunDi
     for candidate in runs:
         holder = candidate.holder()
         if holder is None:
+            _look_afresh(candidate)
             continue
         remote = holder.remote
+        if run is None and remote is not None and not _met_at_the_same_host(remote, rendezvous):
+            continue
         if remote is None or remote.job != rendezvous.job:
             if run is not None and holder.is_alive():
                 raise UsageError(_another_job(run, holder, rendezvous))
@@ -116,6 +122,23 @@ def _find_coordinator(rendezvous: Rendezvous, run: RunDir | None) -> tuple[RunDi
             local_addr, node_rank = rendezvous.local_addr, rendezvous.node_rank
             return candidate, Meeting(False, remote.job, remote.address, 0, local_addr, node_rank)
     return None
+
+
+def _look_afresh(run: RunDir) -> None:
+    """NFS remembers that a file was missing, until its folder is opened."""
+    for folder in (run.path.parent, run.path):
+        with suppress(OSError):
+            os.scandir(folder).close()
+
+
+def _met_at_the_same_host(remote: Remote, rendezvous: Rendezvous) -> bool:
+    """Two jobs in one working directory often differ in nothing else."""
+    if remote.met_at == rendezvous.host:
+        return True
+    with suppress(UsageError):
+        known = {addresses.resolve(name) for name in (remote.met_at, remote.address) if name}
+        return addresses.resolve(rendezvous.host) in known
+    return False
 
 
 def _another_job(run: RunDir, holder: Holder, rendezvous: Rendezvous) -> str:
