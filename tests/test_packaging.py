@@ -20,7 +20,7 @@ def check(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_ftsup_trains_and_recovers(tmp_path, source):
     if source == "wheel":
         # By way of an sdist, as a release is built.

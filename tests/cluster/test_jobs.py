@@ -26,13 +26,9 @@ def lose_and_replace(cluster, *words):
     return cluster.report()
 
 
+@slow
 @pytest.mark.parametrize(
-    "strategy, snapshots",
-    [
-        ("ddp", "auto"),
-        pytest.param("fsdp2", "auto", marks=slow),
-        pytest.param("fsdp2", "off", marks=slow),
-    ],
+    "strategy, snapshots", [("ddp", "auto"), ("fsdp2", "auto"), ("fsdp2", "off")]
 )
 def test_the_built_in_trainer(cluster, new_run, strategy, snapshots):
     train = {"strategy": strategy}

@@ -81,6 +81,7 @@ def test_with_a_spare_a_partition_changes_no_bit(cluster):
     assert not cluster.processes()
 
 
+@pytest.mark.slow
 def test_with_no_spare_the_job_shrinks_until_the_partition_heals(cluster):
     meet_at(cluster, "a")
     settings = cluster.config(timeouts={"host": "3s"})

@@ -28,6 +28,7 @@ def test_the_example_recovers_bit_for_bit_and_also_runs_without_ftsup(run):
     assert len(lines_with("step ", python(run, *script).stdout)) == 3
 
 
+@pytest.mark.slow
 def test_all_kinds_of_state_come_back_from_memory_and_from_disk(run):
     command = ["--nproc-per-node", 2, SCRIPTS / "everything.py"]
     expected = lines_with("result", torchrun(run, *command).stdout)
@@ -54,6 +55,7 @@ def test_a_mesh_of_two_dimensions_recovers_bit_for_bit(run):
     assert incidents(run.report(), "restored_from") == [("memory",), ("disk",)]
 
 
+@pytest.mark.slow
 def test_the_transformers_example_recovers(run):
     pytest.importorskip("transformers")
     script = [EXAMPLES / "hf_fsdp2.py", "--small", "--steps", 8]

@@ -42,6 +42,7 @@ def test_a_stopped_rank_is_replaced_by_a_fork_that_the_script_cannot_tell_from_a
 
 
 @pytest.mark.parametrize("preload", [[], ["wave", "no_such_module"]], ids=["plain", "preload"])
+@pytest.mark.slow
 def test_a_standby_has_imported_torch_and_what_preload_names(run, preload):
     script = run.script("""
         import sys, time
@@ -62,6 +63,7 @@ def test_a_standby_has_imported_torch_and_what_preload_names(run, preload):
     assert noted == bool(preload)
 
 
+@pytest.mark.slow
 def test_the_example_is_named_when_it_deadlocks_and_resumes_by_itself(run):
     options = ["--nproc-per-node", 2, "--hang-timeout", "5s"]
     run.start(*options, EXAMPLES / "ddp.py", "--steps", 100_000, "--checkpoint", "own.pt")

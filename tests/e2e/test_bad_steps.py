@@ -1,5 +1,6 @@
 """NaNs and loss spikes: rolled back, never committed, and skipped only by choice."""
 
+import pytest
 import torch
 
 from ftsup.trainer.state.dcp_reader import read_tensors
@@ -15,6 +16,7 @@ def assert_all_finite(run):
         assert all(torch.isfinite(each).all() for each in read_tensors(folder, "model.").values())
 
 
+@pytest.mark.slow
 def test_a_nan_that_keeps_coming_fails_and_can_then_be_skipped(run):
     script = run.script(tracked(steps=40, inside=BAD_BATCH.format("torch.nan"), pause_s=0.03))
     options = run.config(snapshot_every=1, ckpt_every=10, nproc_per_node=2)

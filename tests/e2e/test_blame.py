@@ -103,6 +103,7 @@ def test_causes_are_told_apart(run):
     assert "ZeroDivisionError: the real cause" in incidents[5]["evidence"]
 
 
+@pytest.mark.slow
 def test_a_lost_standby_and_lost_helpers_cost_nothing(run):
     run.start(*run.small(2, 10**6))
     supervisor = run.supervisor_pid()

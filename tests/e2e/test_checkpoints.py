@@ -178,6 +178,7 @@ def test_where_memory_is_short_the_ranks_save_and_the_user_is_told(run):
     assert [each["restored_from"] for each in run.report()["incidents"]] == ["disk"]
 
 
+@pytest.mark.slow
 def test_changed_code_is_reported_during_a_run_and_at_a_resume(run):
     script = run.script(tracked())
     run.start(script)

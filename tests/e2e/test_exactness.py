@@ -8,6 +8,9 @@ import pytest
 from tests.harness import Run, faults_in, wait_until
 
 STEPS = 60
+fsdp2_is_slow = pytest.mark.parametrize(
+    "undisturbed", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)], indirect=True
+)
 
 
 def options(run, strategy, **settings):
@@ -61,6 +64,7 @@ def test_crashes_hangs_and_a_nan_leave_no_trace(run, undisturbed):
     assert not run.processes()
 
 
+@fsdp2_is_slow
 def test_a_stop_and_a_killed_supervisor_leave_no_trace(run, undisturbed):
     strategy, expected = undisturbed
     # A deadlock that is never judged holds the job at a known step.
@@ -91,6 +95,7 @@ def test_a_stop_and_a_killed_supervisor_leave_no_trace(run, undisturbed):
     assert len(run.events("generation_started")) == generations
 
 
+@fsdp2_is_slow
 def test_synchronous_saves_give_the_same_result(run, undisturbed):
     strategy, expected = undisturbed
     run.run(

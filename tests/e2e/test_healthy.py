@@ -4,6 +4,8 @@ import os
 import signal
 import time
 
+import pytest
+
 from tests.e2e.scripts import tracked
 from tests.harness import faults_in, is_alive, signal_all, wait_until
 
@@ -82,6 +84,7 @@ def test_limits_that_belong_to_a_step_a_phase_and_the_exit(run):
     assert "had done its work" in run.notices()
 
 
+@pytest.mark.slow
 def test_hang_timeout_off_leaves_a_debugger_alone(run):
     run.start(*run.small(2, 10**6, hang_timeout="off", standby="off"))
     pid = run.rank_pids()[1]

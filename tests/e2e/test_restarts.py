@@ -100,6 +100,7 @@ def test_many_spread_faults_use_up_nothing_and_leak_nothing(run):
     assert run.status()["restarts"] == 8
 
 
+@pytest.mark.slow
 def test_a_slot_that_keeps_failing_is_replaced_and_then_dropped(new_run):
     plain, run = new_run("plain"), new_run()
     train = {"dropout": 0.0, "strategy": "fsdp2"}
@@ -117,6 +118,7 @@ def test_a_slot_that_keeps_failing_is_replaced_and_then_dropped(new_run):
     assert dict(report["losses"]) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_runs_live_side_by_side_but_never_share_a_directory(new_run):
     first, second = new_run("runs/first"), new_run("runs/second")
     for run in (first, second):

@@ -63,6 +63,7 @@ def test_a_checkpoint_resumes_on_other_ranks_within_rounding(first_half, run, st
     assert norms == pytest.approx(undisturbed["grad_norm"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sharded_run_exports_and_samples_in_one_process(first_half, tmp_path):
     transformers = pytest.importorskip("transformers")
     done = first_half.json("ckpt", "export", "--out", tmp_path / "model")
@@ -104,6 +105,7 @@ def test_a_restart_refuses_data_that_changed_under_the_run(run):
     assert "data changed during the run, from 200 tokens" in second["evidence"]
 
 
+@pytest.mark.slow
 def test_plain_python_runs_the_same_loop(run):
     _, path = run.config(train=TRAIN)
     command = [sys.executable, "-m", "ftsup.trainer.gpt2", path]

@@ -43,6 +43,7 @@ def test_containers_that_die_without_progress_use_up_the_retries(cloud):
     assert cloud.shelf.records()[0].container == 4
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_its_containers_until_its_time_is_up(cloud):
     limits = ("--container-time", "10s", "--time-limit", "9s", "--container-retries", 0)
     cloud.launch(*ON_CPU, *limits, "--no-wait", *WAITS)
@@ -71,6 +72,7 @@ def test_preemption_loses_no_step_and_restarts_are_counted_across_it(cloud):
     assert lost["lost_s"] >= status["time_s"]["downtime"] > 0
 
 
+@pytest.mark.slow
 def test_a_stuck_volume_stops_no_step_and_prunes_nothing_durable(cloud):
     settings = cloud.config(device="cpu", keep=1, ckpt_every=10, max_save_failures=3)
     cloud.launch(*settings, cloud.script(tracked()))
@@ -132,6 +134,7 @@ def hub(cloud, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_shards_are_downloaded_once_before_a_gpu_is_rented(cloud, hub):
     options = (*cloud.small(1, 2, standby="off"), "--shards", 1, "--no-wait")
     hub.refused.add(NAMES[1])

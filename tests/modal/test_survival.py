@@ -37,6 +37,7 @@ def check(cloud, undisturbed):
     return report
 
 
+@pytest.mark.slow
 def test_lost_containers_change_no_bit(cloud, undisturbed, monkeypatch):
     cloud.traps(
         (1, "during", 1, "__0_"),  # The first checkpoint: the next container starts from step 0.
