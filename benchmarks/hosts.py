@@ -1,4 +1,4 @@
-"""What a lost host costs, beside torchrun's elastic mode (T13), and what a second host costs.
+"""What a lost host costs, beside torchrun's elastic mode, and what a second host costs.
 
 Two hosts share the ranks. The second is lost after a forward pass, half-way between two saves.
 """
@@ -14,8 +14,8 @@ from benchmarks.stage import job_for, perform_in_turns, staged
 from benchmarks.trace import PHASES
 from benchmarks.workloads.marks import Job
 
-# torchrun's shortest: it counts in whole seconds, and with one attempt it drops healthy hosts.
-SHORT_S, DEFAULT_S = 2, 10
+# torchrun's shortest: it counts in whole seconds, and at 2 its hosts drop each other without end.
+SHORT_S, DEFAULT_S = 3, 10
 _LAUNCHERS = ("ftsup", "torchrun")
 _FAULTS = {"host_killed": "killed", "host_frozen": "frozen"}
 # By then the first standby is parked.
@@ -170,4 +170,4 @@ def targets(result: dict[str, Any]) -> Iterator[Target]:
         ratios[row["timeout_s"], row["fault"]].append(_faster(row))
     for (timeout_s, fault), each in ratios.items():
         measure, least = f"a {_FAULTS[fault]} host, {timeout_s} s timeout", min(each)
-        yield Target("T13", measure, f"≥ {_TIMES_FASTER}×", f"{least:.1f}×", least >= _TIMES_FASTER)
+        yield Target("Hosts", measure, f"≥ {_TIMES_FASTER}×", f"{least:.1f}×", least >= _TIMES_FASTER)

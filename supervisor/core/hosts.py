@@ -19,8 +19,9 @@ from ftsup.supervisor.core.setup import Setup
 COORDINATOR = 0
 # Below the shortest limit on a step, so that a silent host is never taken for a hung rank.
 _OVERDUE_S = 0.6
-# Once the ranks have failed there is no healthy job to kill, so less proof will do.
-_LOST_AFTER_A_FAILURE_S = 2.0
+# Once the ranks have failed there is no healthy job to kill, so less proof will do: this share of
+# `timeouts.host`, which says how far the network is to be trusted.
+_AFTER_A_FAILURE, _LEAST_AFTER_A_FAILURE_S = 0.2, 1.0
 
 
 def heartbeat_period_s(timeout_s: float) -> float:
@@ -51,6 +52,7 @@ class Hosts:
         self._per_host = config.nproc_per_node
         self._timeout_s = config.timeouts.seconds("host")
         self._overdue_s = 4 * heartbeat_period_s(self._timeout_s)
+        self._after_a_failure_s = max(_AFTER_A_FAILURE * self._timeout_s, _LEAST_AFTER_A_FAILURE_S)
         self.present: dict[int, Host] = {}
         self.lineup: list[int] = []
         self.losses: list[Finding] = []
@@ -138,7 +140,7 @@ class Hosts:
             failed = ranks_have_failed and number in self.lineup
             host.overdue = silent_s > self._overdue_s
             host.doubted = host.overdue and (failed or silent_s > self._timeout_s / 4)
-            if silent_s > self._timeout_s or (failed and silent_s > _LOST_AFTER_A_FAILURE_S):
+            if silent_s > self._timeout_s or (failed and silent_s > self._after_a_failure_s):
                 self.lose(number, "silent", f"sent no heartbeat for {format_duration(silent_s)}")
 
     def lose(self, number: int, cause: str, what: str, exit_code: int | None = None) -> None:

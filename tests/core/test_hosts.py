@@ -70,14 +70,16 @@ def test_a_host_that_is_heard_again_in_time_costs_nothing():
     assert not job.incidents and not job.orders(do.Kill)
 
 
-def test_once_the_ranks_have_failed_the_verdict_comes_sooner():
-    job = Hosts(1, 2, there=2)
+@pytest.mark.parametrize("timeout, expected_s", [("3s", 1), ("10s", 2), ("1m", 12)])
+def test_once_the_ranks_have_failed_the_verdict_comes_sooner(timeout, expected_s):
+    job = Hosts(1, 2, there=2, timeouts={"host": timeout})
+    job.idle(0.1)
     job.beating.remove(1)
     began = job.now
     job.say(PEER_FAILED, ranks=[0])
     job.idle(60)
     assert [each.kind for each in job.incidents] == ["lost_host"]
-    assert job.now - began < 2.3
+    assert job.now - began == pytest.approx(expected_s, abs=0.15)
 
 
 def test_a_pause_of_the_coordinator_loses_no_host():
