@@ -13,7 +13,12 @@ from ftsup.protocol.launch import Copy, WriterRole
 from ftsup.protocol.manifest import unfinished_name
 from ftsup.supervisor.cluster import wire
 from ftsup.supervisor.cluster.fleet import Answers, Fleet
-from ftsup.supervisor.cluster.snapshots import Scattered, whole_snapshots, worth_keeping
+from ftsup.supervisor.cluster.snapshots import (
+    Scattered,
+    whole_snapshots,
+    worth_keeping,
+    worth_writing,
+)
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.shell.checkpoints import Checkpoints, Result, Write
@@ -53,7 +58,7 @@ class ClusterCheckpoints(Checkpoints):
     def _choose(self, write: Write, tries: int, holdings: dict[int, list[Copy]]) -> None:
         if self._write is not write:
             return
-        whole = whole_snapshots(holdings)
+        whole = worth_writing(whole_snapshots(holdings))
         leased = [each for each in whole if each.step == self._leased]
         if not whole or self._is_on_disk((leased or whole)[-1].step) or not (leased or tries):
             self._finish(write, inputs.NothingToWrite())

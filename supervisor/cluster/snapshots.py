@@ -33,6 +33,11 @@ def worth_keeping(whole: list[Scattered]) -> list[Scattered]:
     return replicated if replicated == whole[-1:] else [*replicated, whole[-1]]
 
 
+def worth_writing(whole: list[Scattered]) -> list[Scattered]:
+    """A lease holds an original. A replica gives way to the next one while the ranks train."""
+    return [each for each in whole[:-1] if not each.needs_replicas] + whole[-1:]
+
+
 def whole_snapshots(holdings: dict[int, list[Copy]]) -> list[Scattered]:
     """Oldest first. Each copy's `host` becomes its key in `holdings`."""
     found: dict[tuple[int, int, int], dict[int, list[Copy]]] = defaultdict(dict)

@@ -17,6 +17,15 @@ HANGS_ON_SIGUSR2 = """
 import signal, threading
 signal.signal(signal.SIGUSR2, lambda *_: threading.Event().wait())
 """
+COMMITS_WHEN_LET = """
+import os, sys, time
+def hold(event, args):
+    if event == "os.rename" and os.path.basename(args[1]).startswith("step-"):
+        open("committing", "w").close()
+        while not os.path.exists("go-on"):
+            time.sleep(0.05)
+sys.addaudithook(hold)
+"""
 
 
 def at_start(cluster, source):
@@ -120,3 +129,17 @@ def test_neighbours_that_are_signalled_together_leave_a_checkpoint(cluster):
     resumed = cluster.events("training_started")[-1]
     assert resumed["source"] == "disk" and resumed["step"] > step
     assert {kind for kind, _, _ in incidents(cluster.finish("a"))} == {"lost_host"}
+
+
+@pytest.mark.slow
+def test_with_no_snapshot_left_the_checkpoint_on_its_way_is_waited_for(cluster):
+    cluster.words = ["--nnodes", "1:3", "--ckpt-every", 20, PACED, "fsdp2", 0.05]
+    cluster.add("a", env=at_start(cluster, COMMITS_WHEN_LET))
+    cluster.add("b", "c")
+    wait_until((cluster.cwd / "committing").exists, "the first commit")
+    for name in "bc":
+        cluster.kill(name)
+    cluster.wait_for("generation_started", 2)
+    (cluster.cwd / "go-on").touch()
+    resumed = cluster.wait_for("training_started", 2)
+    assert (resumed["source"], resumed["step"]) == ("disk", cluster.checkpoints()[0])

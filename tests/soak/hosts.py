@@ -57,12 +57,16 @@ class HostSoak(Cluster):
         if self.coordinator not in self.running():
             code = self.supervisors[self.coordinator].returncode if self.coordinator else 75
             assert code in (75, -signal.SIGKILL), self.logs()
-            wait_until(lambda: not self.processes(), "the members to leave with their coordinator")
+            wait_until(self._members_have_left, "the members to leave with their coordinator")
             self.coordinator, starts = next(self._names), len(self.events("supervisor_started"))
             self.add(self.coordinator)
             self.wait_for("supervisor_started", starts + 1)
         while len(self.running()) < HOSTS + SPARES:
             self.add(next(self._names))
+
+    def _members_have_left(self):
+        """One that had yet to join waits for the next coordinator."""
+        return not any("joined the job" in self.output(name) for name in self.running())
 
     def wait_for_progress(self):
         goal = len(self.events("step")) + 5
@@ -125,6 +129,7 @@ class HostSoak(Cluster):
         assert report["state_digest"] == expected["state_digest"], "the final state differs"
         assert report["losses"] == expected["losses"], "the losses differ"
         assert not [e for e in self.events("checkpoint_removed") if e["reason"] == "damaged"]
+        assert not [e for e in self.events("checkpoint_failed") if "changed" in e["error"]]
         assert all(path.name.startswith("step-") for path in self.dir.glob("checkpoints/*"))
         failed = [name for name, process in self.supervisors.items() if process.poll() == 1]
         assert not failed, "".join(map(self.output, failed))
