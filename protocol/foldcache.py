@@ -21,14 +21,14 @@ MIN_BYTES = 1 << 19
 
 _SAMPLE_BYTES = 1 << 16
 _HEAD = struct.Struct("<16sQQQ")
-_FOLD_MODULES = ("events", "eventlog", "fold", "foldcache", "incident", "timeline")
+_FOLD_MODULES = ("events", "eventlog", "fold", "foldcache", "incident", "record", "timeline")
 _CLASSES = {
     "array.array",
     "array._array_reconstructor",
     "collections.deque",
     "ftsup.protocol.fold.RunState",
-    "ftsup.protocol.fold.Series",
     "ftsup.protocol.foldcache.Entry",
+    "ftsup.protocol.record.Series",
     "ftsup.protocol.incident.Incident",
     "ftsup.protocol.timeline.Timeline",
 }

@@ -4,9 +4,6 @@
 move that has become possible. So no input has to be expected in any particular stage.
 """
 
-from dataclasses import replace
-
-from ftsup.protocol import events as ev
 from ftsup.protocol import messages as msg
 from ftsup.protocol.errors import EXIT_FAILED, EXIT_STOPPED
 from ftsup.protocol.text import name_ranks
@@ -21,7 +18,8 @@ from ftsup.supervisor.core.intake import Intake
 from ftsup.supervisor.core.ledger import Ledger
 from ftsup.supervisor.core.live import Live, Parts
 from ftsup.supervisor.core.membership import Membership
-from ftsup.supervisor.core.policy import GiveUp, Policy, Restart
+from ftsup.supervisor.core.policy import Policy
+from ftsup.supervisor.core.responder import Responder
 from ftsup.supervisor.core.saver import Saver
 from ftsup.supervisor.core.setup import Setup
 from ftsup.supervisor.core.stages import MOVES, IllegalMove, Stage
@@ -39,7 +37,7 @@ class Machine:
         config = self._config = setup.config
         out = self._out = do.Outbox()
         self._past = setup.past
-        policy = self._policy = Policy(config, setup.past)
+        policy = Policy(config, setup.past)
         self._saver = Saver(setup, policy.skipped_steps, out)
         self._ledger = Ledger(setup.past.step, config.spike_factor, out)
         self.watch = Watch(config, out)
@@ -52,12 +50,21 @@ class Machine:
         self.stage = Stage.WAITING
         self._entered_at = 0.0
         self._began_at: float | None = None
-        self._restart = Restart()
         self._ender = Ender(self._parts, self._standby)
         self._promotions = 0
         self._membership: Membership | None = None
         if self.hosts is not None:
             self._membership = Membership(self.hosts, self._parts, self._standby, self._ender)
+        probation = self._membership.probation if self._membership else None
+        self._responder = Responder(
+            self._parts,
+            self.places,
+            self._standby,
+            self._starter,
+            self._intake,
+            self._ender,
+            probation,
+        )
 
     @property
     def live(self) -> Live | None:
@@ -122,8 +129,10 @@ class Machine:
         if (since := self._past.lost_at) is not None:
             step = self._past.step if self._past.reports_steps else None
             cause, evidence = self._past.loss_cause, self._past.loss_evidence
-            self._log_incident(Finding("lost_host", cause, None, evidence, since, step), "restart")
-        self._check_devices()
+            self._responder.log_incident(
+                Finding("lost_host", cause, None, evidence, since, step), "restart"
+            )
+        self._responder.check_devices()
 
     def _tick(self) -> None:
         limit_s = self._config.time_limit_s
@@ -150,7 +159,7 @@ class Machine:
         while self.hosts is not None and self.hosts.losses and self.stage is not Stage.RUNNING:
             found = self.hosts.losses.pop(0)
             if self._ender.ending is None:
-                self._log_incident(found, "restart")
+                self._responder.log_incident(found, "restart")
         match self.stage:
             case Stage.WAITING:
                 return self._advance_waiting()
@@ -166,7 +175,7 @@ class Machine:
         return False
 
     def _advance_waiting(self) -> bool:
-        intake, restart = self._intake, self._restart
+        intake, restart = self._intake, self._responder.restart
         if self._ender.ending is not None:
             return self._commit()
         if self._membership is not None and not self._membership.can_start():
@@ -203,7 +212,7 @@ class Machine:
         # And a lost host may take one with it before it has a replica.
         in_memory &= self.hosts is None
         resuming = self._past.has_checkpoints or bool(saver.checkpoints) or in_memory
-        if self._restart.at_most is not None and not (ahead or saver.checkpoints):
+        if self._responder.restart.at_most is not None and not (ahead or saver.checkpoints):
             resuming = False
         return Hints(self._promotions, resuming, saver.protection == "memory")
 
@@ -216,7 +225,7 @@ class Machine:
                 self._end_if_stop_is_late(live)
             elif live.finding is not None:
                 found, live.finding = live.finding, None
-                if self._answer(found, live):
+                if self._responder.answer(found, live):
                     return self._kill(live)
             else:
                 self._follow(live)
@@ -256,84 +265,6 @@ class Machine:
                 "earlier moment; call job.stop() instead of break"
             )
 
-    def _answer(self, found: Finding, live: Live) -> bool:
-        """Decide what a fault leads to. Says whether the generation must go."""
-        if found.kind == "straggler" and (
-            self._config.on_straggler != "restart" or self._ender.stop
-        ):
-            self._log_incident(found, "warn")
-            return False
-        if found.kind == "hang" and live.has_done_its_work:
-            self._out.warn(f"the job had done its work, and is ended: {found.evidence}")
-            self._ender.end(self._ender.outcome(live))
-            return True
-        is_rollback = found.kind in ("nan", "spike")
-        self._saver.held |= is_rollback
-        if self._ender.stop is not None and found.kind != "spike":
-            # Ranks die in many ways when a signal reaches them all.
-            if found.kind != "crash":
-                self._log_incident(found, "stop")
-            self._ender.end(self._ender.outcome(live))
-            return True
-        crowded = found.cause in ("out_of_memory", "oom_killer") and self._standby.is_hot
-        free = crowded or found.changes_hosts
-        if self._membership and not crowded and self._membership.probation.takes_the_blame(found):
-            free, found.hopeless = True, None
-        decision = self._policy.decide(found, free, self._saver.checkpoints)
-        if isinstance(decision, GiveUp) or self._ender.stop is not None:
-            self._log_incident(found, "fail" if isinstance(decision, GiveUp) else "stop")
-            ending = self._ender.outcome(live)
-            if isinstance(decision, GiveUp):
-                ending = Ending("failed", decision.exit_code, decision.reason)
-            self._ender.end(
-                Ending(ending.state, ending.exit_code, ending.reason, found.kind != "spike")
-            )
-            return True
-        self._log_incident(found, "restart")
-        if crowded:
-            self._standby.turn_hot_off()
-        if decision.skip is not None:
-            self._out.log(ev.BatchSkipped(self._out.now, decision.skip))
-        if found.kind == "hang" and found.cause != "stopped":
-            self.watch.note_hang(found.step)
-        # A rollback that no generation has yet carried out still stands.
-        if not is_rollback and self._starter.point is None:
-            decision = replace(self._restart, delay_s=decision.delay_s)
-        self._restart = decision
-        self._ender.shutting_down = False
-        self.places.note_fault(found)
-        if found.kind != "resize":
-            self._saver.interval.note_fault()
-        self._check_devices()
-        return True
-
-    def _log_incident(self, found: Finding, action: str) -> None:
-        if self.hosts is not None and found.rank is not None and found.host is None:
-            found.host = self.hosts.locate(self.hosts.in_use[found.rank])[0]
-        self._out.log(
-            ev.IncidentOpened(
-                self._out.now,
-                kind=found.kind,
-                cause=found.cause,
-                rank=found.rank,
-                step=found.step,
-                evidence=found.evidence,
-                since=found.since,
-                action=action,
-                waiting=found.waiting,
-                detail=found.detail,
-                retries_left=self._policy.retries_left,
-                cost_per_step_s=found.cost_per_step_s,
-                host=found.host,
-            )
-        )
-
-    def _check_devices(self) -> None:
-        on_cuda = self._config.device == "cuda"
-        self._intake.checked = None if on_cuda else inputs.DevicesChecked()
-        if on_cuda:
-            self._out.emit(do.CheckDevices())
-
     def _request_stop(self, request: inputs.StopRequested) -> None:
         self._ender.request_stop(request, self.live if self.stage is Stage.RUNNING else None)
 
@@ -365,5 +296,7 @@ class Machine:
         return self._commit() if self._ender.ending is not None else self._move(Stage.WAITING)
 
     def _commit(self) -> bool:
-        self._ender.begin_commit(self._restart.at_most is not None and self._starter.point is None)
+        self._ender.begin_commit(
+            self._responder.restart.at_most is not None and self._starter.point is None
+        )
         return self._move(Stage.COMMITTING)
