@@ -91,6 +91,8 @@ class Coordinator(Supervisor):
             return
         super()._tick(chores)
         self._fleet.tick()
+        if (live := self._machine.live) is not None and live.has_failed:
+            self._hub.check_links()
 
     def _let_go(self) -> None:
         ended = self._journal.state.ended

@@ -11,7 +11,7 @@ from ftsup.supervisor.cluster.channel import Channel
 from ftsup.supervisor.cluster.gate import Gate
 from ftsup.supervisor.cluster.pump import Pump, link_socket
 from ftsup.supervisor.core.hosts import COORDINATOR
-from ftsup.supervisor.core.inputs import HostHeard
+from ftsup.supervisor.core.inputs import HostHeard, HostUnlinked
 from ftsup.supervisor.shell.loop import Loop
 
 _FAREWELLS_KEPT = 4096
@@ -28,6 +28,8 @@ class Hub:
         self._link = link_socket(gate.context, zmq.ROUTER)
         # A member that reconnects keeps its identity, though the old connection lingers.
         self._link.router_handover = True
+        # Sending to a member whose connection is closed is then an error, which tells us so.
+        self._link.router_mandatory = True
         try:
             self.port = gate.admit_to(self._link, port)
         except BaseException:
@@ -45,6 +47,16 @@ class Hub:
 
     def dismiss(self, host: int, farewell: wire.Dismissed) -> None:
         self._pump.submit(partial(self._dismiss, host, farewell))
+
+    def check_links(self) -> None:
+        """`HostUnlinked` follows for each member that has no connection."""
+
+        def check() -> None:
+            for host, (identity, _) in self._channels.items():
+                if not self._transmit(identity, b""):
+                    self._loop.post(partial(self._on_message, host, HostUnlinked(host)))
+
+        self._pump.submit(check)
 
     def close(self, farewell: wire.Dismissed) -> None:
         def dismiss_all() -> None:
@@ -68,8 +80,15 @@ class Hub:
                 del self._farewells[next(iter(self._farewells))]
             self._transmit(identity, wire.encode(farewell))
 
-    def _transmit(self, identity: bytes, data: bytes) -> None:
-        self._link.send_multipart([identity, data])
+    def _transmit(self, identity: bytes, data: bytes) -> bool:
+        try:
+            self._link.send_multipart([identity, data], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            # The second is how a connection that is just closing shows.
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            return False
+        return True
 
     def _take(self, frames: list[bytes]) -> None:
         if len(frames) != 2 or (decoded := wire.decode(frames[1])) is None:

@@ -37,6 +37,7 @@ class Host:
     overdue: bool = False
     doubted: bool = False
     """Overdue for so long that the next generation is prepared without it."""
+    unlinked: bool = False
     shunned: bool = False
     """A spare is preferred to it."""
     usable: bool = True
@@ -129,7 +130,12 @@ class Hosts:
     def hear(self, number: int) -> None:
         if host := self.present.get(number):
             host.heard_at, host.heard_t = self._out.awake, self._out.now
-            host.overdue = host.doubted = False
+            host.overdue = host.doubted = host.unlinked = False
+
+    def note_closed_link(self, number: int) -> None:
+        """It still gets the time of a few heartbeats, in which a living host would reconnect."""
+        if host := self.present.get(number):
+            host.overdue = host.doubted = host.unlinked = True
 
     def tick(self, ranks_have_failed: bool) -> None:
         self.hear(COORDINATOR)
@@ -138,9 +144,10 @@ class Hosts:
             host.heard_at = min(host.heard_at, self._out.awake)
             silent_s = self._out.awake - host.heard_at
             failed = ranks_have_failed and number in self.lineup
-            host.overdue = silent_s > self._overdue_s
+            host.overdue = host.unlinked or silent_s > self._overdue_s
             host.doubted = host.overdue and (failed or silent_s > self._timeout_s / 4)
-            if silent_s > self._timeout_s or (failed and silent_s > self._after_a_failure_s):
+            sooner_s = self._overdue_s if host.unlinked else self._after_a_failure_s
+            if silent_s > self._timeout_s or (failed and silent_s > sooner_s):
                 self.lose(number, "silent", f"sent no heartbeat for {format_duration(silent_s)}")
 
     def lose(self, number: int, cause: str, what: str, exit_code: int | None = None) -> None:

@@ -173,6 +173,13 @@ class HostHeard:
 
 
 @dataclass(frozen=True)
+class HostUnlinked:
+    """Its connection is closed, as when its processes have died and its kernel has not."""
+
+    host: int
+
+
+@dataclass(frozen=True)
 class HostRestarted:
     """It has killed its ranks for want of our heartbeats, and is joining anew."""
 
@@ -193,7 +200,7 @@ class HostStuck:
     what: str
 
 
-HostNews = HostJoined | HostHeard | HostRestarted | HostSignalled | HostStuck
+HostNews = HostJoined | HostHeard | HostUnlinked | HostRestarted | HostSignalled | HostStuck
 
 Input = (
     Begin

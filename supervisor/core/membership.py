@@ -33,6 +33,8 @@ class Membership:
         match news:
             case inputs.HostJoined():
                 hosts.join(news)
+            case inputs.HostUnlinked() if news.host in hosts.lineup:
+                hosts.note_closed_link(news.host)
             case inputs.HostRestarted() if news.host in hosts.present:
                 hosts.lose(news.host, "rejoined", "lost touch, and has given up its ranks")
             case inputs.HostSignalled() if news.host in hosts.present and not self._is_ending:

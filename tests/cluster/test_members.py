@@ -70,6 +70,15 @@ def test_a_stuck_member_is_replaced_although_its_heart_beats(cluster):
     assert (left["host"], left["cause"]) == ("b", "stuck")
 
 
+def test_a_dead_host_is_not_waited_for_once_a_rank_has_failed(cluster):
+    cluster.words = ["--nnodes", "1:2", *cluster.config(timeouts={"host": "10h"}), *SLEEP]
+    cluster.add("a", "b")
+    first = cluster.wait_for("generation_started")
+    cluster.kill("b")
+    os.kill(first["ranks"][0][2], signal.SIGKILL)
+    assert cluster.wait_for("host_left")["host"] == "b"
+
+
 def test_a_host_joins_no_job_that_meets_elsewhere(cluster):
     cluster.run_dir_flags = []
     cluster.flags = lambda name: ["--nnodes", 2, "--node-rank", int(name.endswith("member"))]

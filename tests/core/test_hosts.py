@@ -294,3 +294,18 @@ def test_each_growth_waits_for_a_save_of_its_own():
     job.join(3)
     job.idle(0.3)
     assert len(job.orders(do.WriteSnapshot)) == 2 and len(job.incidents) == 1
+
+
+@pytest.mark.parametrize("reconnects", [False, True])
+def test_a_closed_link_starts_the_standby_at_once_and_shortens_the_wait(reconnects):
+    job = Hosts(2, 2, there=3, standby="warm")
+    job.idle(0.1)
+    job.beating.remove(1)
+    job.feed(inputs.FromRank(0, 0, PEER_FAILED))
+    job.feed(inputs.HostUnlinked(1))
+    assert job.orders(do.Spawn)[-1].devices == (0, 2)
+    job.idle(0.4)
+    if reconnects:
+        job.beating.add(1)
+    job.idle(0.35)
+    assert len(job.logged(ev.HostLeft)) == (not reconnects)

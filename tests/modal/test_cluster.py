@@ -221,7 +221,8 @@ def test_three_nodes_hand_over_and_run_out_of_time_together(cloud):
 @slow
 @pytest.mark.parametrize("node", [0, 1], ids=["a frozen head", "a node that Modal does not miss"])
 def test_a_silent_node_ends_the_cluster_and_a_cancelled_call_the_next(cloud, node):
-    (cloud.home / "loners").touch()
+    if node:
+        (cloud.home / "loners").touch()
     cloud.launch("--nnodes", 2, *cloud.config(timeouts={"host": "2s"}), *WAITS)
     cloud.wait_inside(1, "generation_started")
     signal_all(processes_of(cloud.container(node=node)[2]), [signal.SIGSTOP, signal.SIGKILL][node])
