@@ -123,7 +123,8 @@ def main() -> None:
         if hasattr(experiment, "targets"):
             targets += experiment.targets(result)
     if targets:
-        targets.sort(key=lambda target: int(target.name[1:]))
+        # By length first, so that T10 follows T9.
+        targets.sort(key=lambda target: (len(target.name), target.name))
         rows = [[*target[:4], "met" if target.met else "**missed**"] for target in targets]
         columns = ["", "Measure", "Target", "Measured", ""]
         publish([Table("Targets", columns, rows)], options.out / "targets.md")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.bench import Bench, Table, Target, ranged, spreads
 from benchmarks.recovery import SAVE_EVERY
-from benchmarks.stage import job_for, perform_in_turns, staged
+from benchmarks.stage import ENDLESS, job_for, perform_in_turns, staged
 from benchmarks.trace import PHASES
 from benchmarks.workloads.marks import Job
 
@@ -21,7 +21,6 @@ _FAULTS = {"host_killed": "killed", "host_frozen": "frozen"}
 # By then the first standby is parked.
 _SETTLED_STEP = 30
 _CRASHES = (("crash", 90), ("crash", 110))
-_ENDLESS = 100_000
 _TIMES_FASTER = 5
 
 Sample = dict[str, float]
@@ -48,7 +47,7 @@ def _two_hosts(bench: Bench, launcher: str, steps: int) -> Job:
 
 
 def _lose_a_host(bench: Bench, case: Case, launcher: str) -> Sample:
-    job = _two_hosts(bench, launcher, _ENDLESS).but(
+    job = _two_hosts(bench, launcher, ENDLESS).but(
         spares=int(case.spare),
         min_hosts=None if case.spare else 1,
         host_timeout_s=case.timeout_s,

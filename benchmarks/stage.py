@@ -24,6 +24,7 @@ _POLL_S = 0.1
 _TURN_S = 1.0
 _USAGE_EVERY_S = _LOOK_EVERY_S = 0.5
 _PATIENCE_S = 1800.0
+ENDLESS = 100_000
 
 
 def job_for(bench: Bench, launcher: str, strategy: str, steps: int, **settings: Any) -> Job:

@@ -1,21 +1,33 @@
 """A crash every 15 s for 5 minutes, each at whatever moment the clock says (T7)."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from benchmarks.bench import STRATEGY_NAMES, Bench, Table, Target, ranged, spreads
-from benchmarks.stage import job_for, perform
+from benchmarks.stage import ENDLESS, job_for, staged
+from benchmarks.trace import Trace
 
 CRASH_EVERY_S = 15.0
 # By then the next standby is parked, and steps are as fast as if nothing had happened.
 _SETTLE_S = CRASH_EVERY_S / 2
-_FEWEST_STEPS = 60
+_LENGTH_S, _QUICK_S = 300.0, 30.0
 
 
-def _measure(bench: Bench, strategy: str, steps: int) -> dict[str, float]:
+def _weather(bench: Bench, strategy: str) -> Trace:
+    """Ends half-way between two crashes, as it began."""
+    job = job_for(bench, "ftsup", strategy, ENDLESS, crash_every_s=CRASH_EVERY_S)
+    with staged(bench, job) as stage:
+        stage.run_past(0, job.ranks)
+        stage.run(_QUICK_S if bench.quick else _LENGTH_S)
+        trace = stage.run_past(stage.trace().last_step + 1, job.ranks)
+    return replace(trace, job=job.but(steps=trace.last_step + 1))
+
+
+def _measure(bench: Bench, strategy: str) -> dict[str, float]:
     """The run's own calm steps are the baseline, since they drift with the machine as it does."""
-    storm = perform(bench, job_for(bench, "ftsup", strategy, steps, crash_every_s=CRASH_EVERY_S))
-    # A crash that comes after the last step restarts nothing.
+    storm = _weather(bench, strategy)
+    steps = storm.job.steps
     crashes = sum(t < storm.finished_at(steps - 1) for t in storm.crashes)
     storm.require_restarts(crashes)
     step_s = storm.calm_step_s(_SETTLE_S)
@@ -31,12 +43,7 @@ def _measure(bench: Bench, strategy: str, steps: int) -> dict[str, float]:
 
 
 def run(bench: Bench) -> dict[str, Any]:
-    def steps_for(strategy: str) -> int:
-        step_s = perform(bench, job_for(bench, "torchrun", strategy, 30)).step_s
-        return max(round((30 if bench.quick else 285) / step_s), _FEWEST_STEPS)
-
-    steps = {strategy: steps_for(strategy) for strategy in bench.strategies}
-    taken = bench.alternate(steps, lambda strategy: _measure(bench, strategy, steps[strategy]))
+    taken = bench.alternate(bench.strategies, lambda strategy: _measure(bench, strategy))
     return {strategy: spreads(samples) for strategy, samples in taken.items()}
 
 

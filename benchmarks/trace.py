@@ -94,6 +94,11 @@ class Trace:
         return all(any(m.step >= step for m in self._named(rank, "done")) for rank in range(ranks))
 
     @property
+    def last_step(self) -> int:
+        """That every rank has finished."""
+        return min(max(m.step for m in self._named(rank, "done")) for rank in range(self.job.ranks))
+
+    @property
     def restarts(self) -> int:
         return len(self._named(self.job.victim, "training")) - 1
 

@@ -9,10 +9,17 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks import hosts
+from benchmarks.bench import spreads
 from benchmarks.freezer import Freezer
-from benchmarks.trace import Mark, Trace
+from benchmarks.trace import PHASES, Mark, Trace
 from benchmarks.workloads.marks import Job
 from tests.harness import wait_until
+
+
+def benchmark(*arguments):
+    command = [sys.executable, "-m", "benchmarks", *arguments]
+    subprocess.run(command, check=True, cwd=Path(__file__).parent.parent)
 
 
 def crashed_in_step_3():
@@ -71,6 +78,7 @@ def test_a_growth_lasts_until_the_slowest_new_rank_has_finished_a_step():
     trace = shrunk_in_step_1_and_grown()
     assert trace.growth() == {"pause_s": 1.5, "redone_to_grow": 0}
     assert trace.has_passed(4, ranks=1) and not trace.has_passed(4, ranks=2)
+    assert trace.last_step == 3
 
 
 def test_a_fault_that_never_fired_spoils_a_run():
@@ -93,11 +101,26 @@ def test_a_frozen_tree_stands_still_and_so_does_its_clock():
     assert shell.returncode == 0
 
 
+def test_the_targets_of_several_experiments_are_shown_in_order(tmp_path):
+    case = hosts.Case(3, False, "host_killed")
+    rest = dict.fromkeys([*PHASES, "redone", "pause_s", "redone_to_grow"], 0)
+    took = {"ftsup": 1, "torchrun": 4}
+    losses = {(case, name): [rest | {"recover_s": s}] for name, s in took.items()}
+    storm = dict.fromkeys(["training_s", "crashes", "redone", "ratio", "crash_s"], 1)
+    results = {"hosts": hosts.summary(losses, {}), "storm": {"ddp": spreads([storm])}}
+    for name, result in results.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps({"result": result}))
+    benchmark(*results, "--show", f"--out={tmp_path}")
+    assert (tmp_path / "targets.md").read_text().splitlines()[-2:] == [
+        "| T7 | a crash every 15 s, DDP | ≥ 0.90 | 1.000 | met |",
+        "| Hosts | a killed host, 3 s timeout | ≥ 5× | 4.0× | **missed** |",
+    ]
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_quick_mode_measures_and_plots(tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "recovery", "--quick", "--strategy=ddp"]
-    subprocess.run([*command, f"--out={tmp_path}"], check=True, cwd=Path(__file__).parent.parent)
+    benchmark("recovery", "--quick", "--strategy=ddp", f"--out={tmp_path}")
     rows = json.loads((tmp_path / "recovery.json").read_text())["result"]["rows"]
     assert {row["redone"]["median"] for row in rows if row["launcher"] == "torchrun"} == {10}
     assert (tmp_path / "recovery.png").read_bytes().startswith(b"\x89PNG")
