@@ -31,6 +31,13 @@ _RECORD = 128
 # A rank is never more than one round ahead of the slowest.
 _VOTES_KEPT = 4
 _FIRST_VOTE = 8
+# Snapshots should cost about this share of training time.
+_BUDGET = 0.02
+
+
+def steps_between_snapshots(cost_s: float, step_s: float) -> int:
+    # The nearest, or a cost close to the budget would flip between every step and every other.
+    return max(round(cost_s / (_BUDGET * step_s)), 1)
 
 
 class Header(NamedTuple):

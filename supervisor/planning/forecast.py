@@ -4,13 +4,12 @@ import math
 
 import msgspec
 
+from ftsup.protocol.snapshot import steps_between_snapshots
 from ftsup.supervisor.core.interval import young_daly_s
 from ftsup.supervisor.planning import waste
 from ftsup.supervisor.planning.spares import spare_hosts
 
 SPARE_CONFIDENCE = 0.99
-# Ranks thin their snapshots out until they cost no more of a step than this.
-_SNAPSHOT_BUDGET = 0.02
 _CURVE_POINTS = 61
 # The curve reaches from the Young–Daly intervals divided by this to the same multiplied by it.
 _CURVE_REACH = 10
@@ -42,8 +41,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def snapshots(self) -> waste.Snapshots:
-        steps = max(round(self.snapshot_s / (_SNAPSHOT_BUDGET * self.step_s)), 1)
-        every_s = steps * self.step_s
+        every_s = steps_between_snapshots(self.snapshot_s, self.step_s) * self.step_s
         return waste.Snapshots(every_s, self.snapshot_s, self.recover_memory_s, self.rollback_share)
 
     def goodput(self, interval_s: float, snapshots_on: bool) -> float:

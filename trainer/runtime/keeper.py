@@ -10,7 +10,7 @@ import torch
 
 from ftsup.protocol import messages as msg
 from ftsup.protocol.manifest import unfinished_name
-from ftsup.protocol.snapshot import Header, SnapshotMemory
+from ftsup.protocol.snapshot import Header, SnapshotMemory, steps_between_snapshots
 from ftsup.protocol.text import clip
 from ftsup.trainer.runtime.agent import Agent
 from ftsup.trainer.runtime.fetch import fetched
@@ -25,8 +25,6 @@ from ftsup.trainer.state.saved import SavedState, map_snapshot, snapshot_state
 from ftsup.trainer.state.slots import Slots
 from ftsup.trainer.state.tracked import TrackedState
 
-# Snapshots should cost about this share of training time.
-_BUDGET = 0.02
 _COSTS_NEEDED = 5
 # A larger copy is a declared phase, so that it cannot be taken for a hang.
 _QUICK_BYTES = 64 << 20
@@ -91,8 +89,7 @@ class Keeper:
             return 1
         # A low quartile, since not every system says how long a rank was preempted in a copy.
         cost_s = sorted(self._costs_s)[len(self._costs_s) // 4]
-        # The nearest, or a cost close to the budget would flip between every step and every other.
-        return max(round(cost_s / (_BUDGET * step_s)), 1)
+        return steps_between_snapshots(cost_s, step_s)
 
     def snapshot(self, step: int, finishing: bool) -> Finish:
         capture = self._state.capture()
