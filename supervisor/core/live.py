@@ -274,7 +274,7 @@ class Live:
     def _step_finished(self, event: ev.Step) -> None:
         parts, generation = self._parts, self.generation
         parts.watch.ever_progressed = True
-        parts.watch.note_step(event.step, event.dt, not generation.steps_finished, self.standby_busy)
+        parts.watch.note_step(event.step, event.dt, not generation.steps_finished)
         self._step_ended_at = self._out.now
         self._step_s = event.dt if generation.steps_finished else 0.0
         generation.steps_finished += 1

@@ -4,6 +4,7 @@ Progress is a new step, a new phase or a completed collective. Silence is no pro
 heartbeat proves only life. Which limit applies to the silence depends on what the job is doing.
 """
 
+from collections import deque
 from dataclasses import dataclass
 
 from ftsup.protocol import messages as msg
@@ -12,7 +13,6 @@ from ftsup.protocol.units import format_duration
 from ftsup.supervisor.core.generation import Generation
 from ftsup.supervisor.core.inputs import Probed
 from ftsup.supervisor.core.instructions import Outbox
-from ftsup.supervisor.core.pace import Pace
 
 LEAST_LIMIT_S = 1.0
 LIMIT_IN_STEPS = 2.5
@@ -53,7 +53,7 @@ class Watch:
         self._timeout_s = {
             name: config.timeouts.seconds(name) for name in config.timeouts.__struct_fields__
         }
-        self._pace = Pace()
+        self._step_times_s: deque[float] = deque(maxlen=100)
         self._first_step_s: float | None = None
         self._hung_step: int | None = None
         self._recurrences = 0
@@ -68,13 +68,11 @@ class Watch:
         self.progress_t, self._progress_at = self._out.now, self._out.awake
         self._excused_s, self._warned = 0.0, False
 
-    def note_step(
-        self, step: int, seconds: float, first_of_generation: bool, standby_busy: bool = False
-    ) -> None:
+    def note_step(self, step: int, seconds: float, first_of_generation: bool) -> None:
         if first_of_generation:
             self._first_step_s = max(self._first_step_s or 0.0, seconds)
         else:
-            self._pace.note(seconds, crowded=standby_busy)
+            self._step_times_s.append(seconds)
         if self._hung_step is not None and step >= self._hung_step:
             self._hung_step, self._recurrences = None, 0
 
@@ -156,7 +154,7 @@ class Watch:
             return Limit(timeout_s["phase"])
         if step is None:
             return self._limit_without_steps(generation)
-        seconds = self._step_limit_s(generation, standby_busy)
+        seconds = self._step_limit_s(generation)
         if not generation.steps_finished:
             # It may compile. Once one generation's first step is known, the others' are bounded.
             first_s = timeout_s["startup"]
@@ -175,16 +173,15 @@ class Watch:
             return Limit(self._timeout_s["startup"], kills=self._builtin or self.ever_progressed)
         return Limit(self._lengthened(self._given_s or self._silence_s(generation), None))
 
-    def _step_limit_s(self, generation: Generation, standby_busy: bool) -> float:
+    def _step_limit_s(self, generation: Generation) -> float:
         if self._given_s is not None:
             return self._given_s
         if not self._learns:
             return self._silence_s(generation)
-        if len(self._pace) < _STEPS_TO_LEARN:
-            slowest_s = max(self._first_step_s or 0.0, self._pace.slowest_s)
+        if len(self._step_times_s) < _STEPS_TO_LEARN:
+            slowest_s = max([self._first_step_s or 0.0, *self._step_times_s])
             return max(_LEAST_FIRST_STEP_S, 3 * slowest_s)
-        slowest_s = self._pace.slowest_s if standby_busy else self._pace.slowest_if_calm_s
-        return max(LEAST_LIMIT_S, LIMIT_IN_STEPS * slowest_s)
+        return max(LEAST_LIMIT_S, LIMIT_IN_STEPS * max(self._step_times_s))
 
     def _silence_s(self, generation: Generation) -> float:
         chosen = [view.beat.group_timeout_s or 0.0 for view in generation.ranks if view.beat]

@@ -39,40 +39,6 @@ def test_the_learned_limit_follows_the_step_time(step_s, limit_s):
     assert seconds_until_incident(training(step_s=step_s), 1000) == pytest.approx(limit_s, abs=0.25)
 
 
-@pytest.mark.parametrize(
-    ("crowded_s", "calm_s", "limit_s"),
-    [
-        ([4, 4, 4], [2] * 10, 5),
-        ([4, 4, 4], [2] * 9, 10),
-        ([4, 4, 4], [3] + [2] * 9, 7.5),
-        ([2, 8, 2], [2] * 10, 20),
-        ([1, 8, 1], [2] * 10, 20),
-        ([20, 20, 20], [2] * 10, 25),
-    ],
-    ids=["slowed", "too few calm", "slow calm", "slow by itself", "faster", "at most halved"],
-)
-def test_the_limit_leaves_out_what_a_starting_standby_added_to_steps(crowded_s, calm_s, limit_s):
-    rig = training(steps=1, standby="warm")
-    live, standby = rig.machine.live.generation.number, rig.generation
-    assert standby != live
-
-    def train(times_s):
-        for seconds in times_s:
-            rig.idle(0.1)
-            rig.now += seconds
-            for rank in rig.ranks:
-                done = msg.StepDone(rig.step, seconds, outcome="snapshot")
-                rig.feed(inputs.FromRank(live, rank, done))
-            rig.step += 1
-
-    train(crowded_s)
-    assert rig.machine.live.limit.seconds == 3 * 2.5 * max(crowded_s)
-    rig.feed(inputs.Spawned(standby, [200 + rank for rank in rig.ranks]))
-    rig.say(msg.Hello(200))
-    train(calm_s)
-    assert seconds_until_incident(rig, 100) == pytest.approx(limit_s, abs=0.25)
-
-
 def test_a_script_gets_ten_minutes_and_a_warning_long_before():
     rig = Rig(script="train.py")
     rig.beat(collectives=5)
