@@ -67,6 +67,9 @@ class Container:
         env = os.environ | spec["env"] | {CONTAINER: self.token, "STANDIN_NUMBER": str(number)}
         env |= {"FTSUP_MODAL_ROOT": str(root), "TMPDIR": str(root / "tmp")}
         env["FTSUP_CACHE_DIR"] = str(root / "tmp" / "cache")
+        # torch sets these in a test's process, and they would outlast the container's disk.
+        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            env.pop(name, None)
         env["STANDIN_MOUNTS"] = json.dumps({m.store.name: str(m.folder) for m in self.mounts})
         env["PYTHONPATH"] = f"{env['PYTHONPATH']}:{image / 'root'}"
         if spec["size"]:
