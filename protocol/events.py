@@ -264,6 +264,14 @@ class Notice(Event):
     """`info` or `warning`."""
 
 
+class ProtectionLimited(Event):
+    """Something that a recovery would not bring back. It holds until the next supervisor starts."""
+
+    topic: str
+    text: str
+    """Empty if it no longer holds."""
+
+
 class ShutdownStarted(Event):
     """Training is over; what follows is the last checkpoint and the ranks' exit."""
 
@@ -305,6 +313,7 @@ AnyEvent = (
     | CheckpointRemoved
     | IntervalChanged
     | Notice
+    | ProtectionLimited
     | ShutdownStarted
     | RunEnded
 )

@@ -12,7 +12,14 @@ from ftsup.protocol.timeline import Timeline
 
 __all__ = ["Incident", "RunState", "Series"]
 
-_ROUTINE = (ev.RanksSampled, ev.MetricsLogged, ev.PhaseEnded, ev.RestoreStarted, ev.JobDescribed)
+_ROUTINE = (
+    ev.RanksSampled,
+    ev.MetricsLogged,
+    ev.PhaseEnded,
+    ev.RestoreStarted,
+    ev.JobDescribed,
+    ev.ProtectionLimited,
+)
 # An injected fault that this many steps have outlived did no harm, and explains no later incident.
 _HARMLESS_AFTER_STEPS = 8
 
@@ -159,6 +166,10 @@ class RunState(RunRecord):
                 self.interval = event
             case ev.Notice():
                 self.notices.append(event)
+            case ev.ProtectionLimited() if event.text:
+                self.limits[event.topic] = event.text
+            case ev.ProtectionLimited():
+                self.limits.pop(event.topic, None)
 
     def _supervisor_started(self, event: ev.SupervisorStarted) -> None:
         if self.started is None:
@@ -171,6 +182,7 @@ class RunState(RunRecord):
         self.advance(event.t)
         self.timeline.switch("startup")
         self.generation = self.described = self.standby = self.snapshot = self.sample = None
+        self.limits = {}
         self._last_coordinator, self.hosts = next(iter(self.hosts), None), {}
         self.retries_left = self._full_retries(event)
         self._note_size()

@@ -82,6 +82,8 @@ class StepDone(Message):
     stall: Seconds = 0.0
     outcome: Outcome = "none"
     metrics: dict[str, float] = {}
+    non_finite: str | None = None
+    """With that outcome, the name of a tensor that holds a NaN or an infinity."""
 
 
 class Restored(Message):
@@ -129,6 +131,16 @@ class Signalled(Message):
     signal: Count
 
 
+class Warned(Message):
+    """Logged once for each topic, however many ranks and generations send it."""
+
+    topic: str
+    text: str
+    """Empty to take the topic off the list of what limits protection."""
+    limits_protection: bool = False
+    """`status`, `report` and the dashboard then list it."""
+
+
 class Operation(msgspec.Struct, array_like=True, gc=False):
     """An entry of the flight recorder."""
 
@@ -169,6 +181,7 @@ AnyMessage = (
     | PartWritten
     | Failed
     | Signalled
+    | Warned
     | Evidence
     | FaultDue
 )

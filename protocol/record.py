@@ -81,6 +81,8 @@ class RunRecord:
         """The latest news of each, the coordinating one first. Empty for a job on one host."""
         self.sizes: list[tuple[float, int, int]] = []
         """From each time on, the devices that the job holds, spares included, and its ranks."""
+        self.limits: dict[str, str] = {}
+        """By topic, what limits the latest supervisor's protection."""
         self.notices: deque[ev.Notice] = deque(maxlen=200)
         self.history: deque[ev.Event] = deque(maxlen=HISTORY_EVENTS)
         """The latest events that a person would want to read."""

@@ -100,6 +100,8 @@ class Summary(msgspec.Struct, kw_only=True):
     max_hosts: int = 1
     hosts_missing: int = 0
     """The job waits until so many more have joined."""
+    protection_limits: list[str] = []
+    """What a recovery would not bring back, each with its remedy."""
 
 
 def summarize(run: RunState, alive: bool) -> Summary:
@@ -161,6 +163,7 @@ def summarize(run: RunState, alive: bool) -> Summary:
         min_hosts=started.min_hosts if started else 1,
         max_hosts=started.max_hosts if started else 1,
         hosts_missing=run.hosts_missing if alive else 0,
+        protection_limits=list(run.limits.values()),
     )
 
 

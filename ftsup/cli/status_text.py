@@ -34,6 +34,7 @@ def status_lines(run: RunDir, summary: Summary, live: Status | None) -> list[str
         rows.append(("protection", _protection(summary, live)))
     elif summary.state != "finished":
         rows.append(("resume", resume_command(run, on_hosts=bool(every_host))))
+    rows += [("limited", text) for text in summary.protection_limits]
     if live and live.dropped_messages:
         rows.append(("dropped", count(live.dropped_messages, "malformed message")))
     lines = [f"{label:<11} {text}" for label, text in rows if text]

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.messages import Logged, StepDone
-from ftsup.protocol.text import name_ranks
+from ftsup.protocol.text import clip, name_ranks
 from ftsup.supervisor.core.finding import Finding
 from ftsup.supervisor.core.generation import Generation
 from ftsup.supervisor.core.instructions import Outbox
@@ -99,16 +99,19 @@ class Ledger:
         elif bad and self._first_bad_loss is None:
             self._first_bad_loss = step, sorted(bad)
 
-    def explain_non_finite(self, step: int, world_size: int, since: float) -> Finding:
+    def explain_non_finite(
+        self, step: int, world_size: int, since: float, tensor: str | None
+    ) -> Finding:
         """Gradients are averaged, so only a rank's own loss can show where a NaN began."""
         state = "weights or optimizer state are not finite"
+        where = f"; {clip(tensor, 200)} holds a NaN or an infinity" if tensor else ""
         if self._first_bad_loss is None:
-            evidence = f"{state} after step {step}, though every logged loss is"
+            evidence = f"{state} after step {step}, though every logged loss is{where}"
             return Finding("nan", "non_finite", None, evidence, since, step)
         step, ranks = self._first_bad_loss
         alone = len(ranks) == 1
         who = "every rank" if len(ranks) == world_size > 1 else name_ranks(ranks)
-        evidence = f"{who} had a non-finite loss in step {step}, and now {state}"
+        evidence = f"{who} had a non-finite loss in step {step}, and now {state}{where}"
         return Finding("nan", "non_finite", ranks[0] if alone else None, evidence, since, step)
 
     def find_spike(self, event: ev.Step, skipped: bool) -> Finding | None:

@@ -12,6 +12,7 @@ from ftsup.protocol import messages as msg
 from ftsup.protocol.config import RunConfig
 from ftsup.supervisor.core import finding as findings
 from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.core.cautions import Cautions
 from ftsup.supervisor.core.finding import Finding
 from ftsup.supervisor.core.generation import Generation, RankView
 from ftsup.supervisor.core.inputs import RankExited, RestorePoint
@@ -40,6 +41,7 @@ class Parts:
     ledger: Ledger
     policy: Policy
     saver: Saver
+    cautions: Cautions
     best_step_s: dict[int, float] = field(default_factory=dict)
     requests: Iterator[int] = field(default_factory=itertools.count)
 
@@ -61,6 +63,7 @@ class Live:
         self._stragglers = Stragglers(generation, parts.best_step_s, parts.out)
         self._peer_failed_at: float | None = None
         self._non_finite: tuple[int, float, float] | None = None
+        self._non_finite_tensor: str | None = None
         self._signalled: tuple[Finding, float] | None = None
         self._minds_signals = True
         self._deserted_at: float | None = None
@@ -132,6 +135,8 @@ class Live:
                 parts.saver.note_part(self.generation, view.rank, message)
             case msg.Logged():
                 parts.ledger.note_logged(view.rank, message)
+            case msg.Warned():
+                parts.cautions.hear(message)
             case _ if self.condemned:
                 pass
             case msg.Ready() | msg.LoopEnded():
@@ -154,8 +159,9 @@ class Live:
         parts, generation = self._parts, self.generation
         if self.point is None:
             return
-        if report.outcome == "non_finite" and self._non_finite is None:
-            self._non_finite = report.step, self._out.now, self._out.awake
+        if report.outcome == "non_finite":
+            self._non_finite = self._non_finite or (report.step, self._out.now, self._out.awake)
+            self._non_finite_tensor = self._non_finite_tensor or report.non_finite
         if report.outcome == "no_memory" and parts.saver.protection == "memory":
             self._out.warn("memory for snapshots has run out; saves are synchronous from now on")
             parts.saver.lose_snapshots()
@@ -298,7 +304,8 @@ class Live:
     def _report_non_finite(self) -> None:
         assert self._non_finite is not None
         step, since, _ = self._non_finite
-        self._found(self._parts.ledger.explain_non_finite(step, self.generation.size, since))
+        size, tensor = self.generation.size, self._non_finite_tensor
+        self._found(self._parts.ledger.explain_non_finite(step, size, since, tensor))
 
     def _failed(self, view: RankView, failed: msg.Failed) -> None:
         if view.loop_ended is not None and not view.loop_ended.finished:

@@ -10,6 +10,7 @@ from ftsup.protocol.text import name_ranks
 from ftsup.protocol.units import format_duration
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.core.cautions import Cautions
 from ftsup.supervisor.core.devices import Devices
 from ftsup.supervisor.core.ender import Ender, Ending
 from ftsup.supervisor.core.finding import Finding
@@ -39,9 +40,10 @@ class Machine:
         self._past = setup.past
         policy = Policy(config, setup.past)
         self._saver = Saver(setup, policy.skipped_steps, out)
+        cautions = Cautions(out)
         self._ledger = Ledger(setup.past.step, config.spike_factor, out)
         self.watch = Watch(config, out)
-        self._parts = Parts(config, out, self.watch, self._ledger, policy, self._saver)
+        self._parts = Parts(config, out, self.watch, self._ledger, policy, self._saver, cautions)
         self.hosts = Hosts(setup, out) if config.cluster else None
         self.places = self.hosts or Devices(setup, out)
         self._starter = Starter(setup, self._parts, self.places)

@@ -3,6 +3,8 @@
 from ftsup.protocol import events as ev
 from ftsup.protocol import messages as msg
 from ftsup.protocol.config import build_config
+from ftsup.protocol.fold import RunState
+from ftsup.protocol.summary import summarize
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.core.machine import Machine
@@ -40,6 +42,19 @@ class Rig:
     @property
     def incidents(self):
         return self.logged(ev.IncidentOpened)
+
+    @property
+    def warnings(self):
+        return [notice.text for notice in self.logged(ev.Notice) if notice.level == "warning"]
+
+    def fold(self):
+        state = RunState()
+        state.apply(ev.SupervisorStarted(0.0, 1, "0", "run", "host", len(self.ranks), "cpu", "job"))
+        state.apply_all(self.logged(ev.Event))
+        return state.at(self.now)
+
+    def summary(self):
+        return summarize(self.fold(), alive=True)
 
     def say(self, message, ranks=None):
         for rank in self.ranks if ranks is None else ranks:

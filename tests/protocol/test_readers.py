@@ -29,6 +29,7 @@ MESSAGES = [
     msg.PartWritten(5, 0.5, "full"),
     msg.Failed("peer", "summary", "traceback", 1.0, 3),
     msg.Signalled(15),
+    msg.Warned("topic", "text", True),
     msg.Evidence(0, [msg.Operation("0", 1, "barrier", False, 2, 3.0)], True),
     msg.FaultDue(Fault("crash", 1, 2), 2),
 ]

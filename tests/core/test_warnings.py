@@ -1,0 +1,43 @@
+"""What ranks warn of."""
+
+from ftsup.protocol import events as ev
+from ftsup.protocol import messages as msg
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core.cautions import MAX_TOPICS
+from tests.core.rig import Rig
+
+
+def test_a_topic_is_told_once_and_listed_until_it_is_withdrawn():
+    job = Rig()
+    hook = msg.Warned("hook", "the hook's state is not saved", limits_protection=True)
+    job.say(hook)
+    job.enter_loop()
+    job.say(msg.Warned("advice", "try this"))
+    job.train(2)
+    job.feed(inputs.RankExited(0, 1, -9))
+    job.restart()
+    job.say(hook)
+    assert job.warnings == [hook.text, "try this"]
+    assert job.summary().protection_limits == [hook.text]
+    job.say(msg.Warned("hook", ""))
+    assert job.summary().protection_limits == []
+    job.say(hook)
+    assert job.summary().protection_limits == [hook.text] and len(job.warnings) == 2
+
+
+def test_topics_and_texts_are_bounded():
+    job = Rig()
+    for number in range(1000):
+        job.say(msg.Warned(f"topic {number}", "x" * 100_000, limits_protection=True))
+    assert len(job.warnings) == len(job.logged(ev.ProtectionLimited)) == MAX_TOPICS + 1
+    assert max(map(len, job.warnings)) <= 1000 and "left out" in job.warnings[-1]
+
+
+def test_a_nan_names_its_tensor():
+    job = Rig()
+    job.enter_loop()
+    job.train(1)
+    job.say(msg.StepDone(1, 0.1, outcome="snapshot"), [0])
+    job.say(msg.StepDone(1, 0.1, outcome="non_finite", non_finite="model.head.bias"), [1])
+    (incident,) = job.incidents
+    assert incident.kind == "nan" and "model.head.bias holds a NaN" in incident.evidence
