@@ -76,6 +76,15 @@ class Ready(Message):
     peak_flops: float | None = None
 
 
+class Partial(msgspec.Struct, frozen=True):
+    """How the ranks' values of a logged DTensor make the whole. It takes every rank's."""
+
+    reduce: Literal["mean", "max", "min"]
+    ranks: Count
+    root: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    """Of the mean, for a norm."""
+
+
 class StepDone(Message):
     step: Count
     dt: Seconds
@@ -84,6 +93,9 @@ class StepDone(Message):
     metrics: dict[str, float] = {}
     non_finite: str | None = None
     """With that outcome, the name of a tensor that holds a NaN or an infinity."""
+    checksum: int = 0
+    """Of the state that is split 1/N. Only equal ones make a snapshot."""
+    partial: dict[str, Partial] = {}
 
 
 class Restored(Message):
@@ -103,6 +115,7 @@ class Logged(Message):
 
     step: Count
     metrics: dict[str, float]
+    partial: dict[str, Partial] = {}
 
 
 class PartWritten(Message):

@@ -4,8 +4,9 @@ It starts with a page for the lease and a page for each rank, holding that rank'
 headers and its latest votes. The slots follow, so far apart that each can grow in place.
 
 A rank clears a slot's header, copies, checks that the state is finite, and only then sets the
-header. So a snapshot is good exactly when every rank has a header for it. A rank never fills the
-slot that holds the newest good snapshot, nor one that holds the leased step.
+header. So a snapshot is good exactly when every rank has a header for it, and all give the same
+checksum. A rank never fills the slot that holds the newest good snapshot, nor one that holds the
+leased step.
 
 In a job on several hosts each host has such a file, with a row for each local rank. A row then has
 a fourth slot, since a snapshot is also kept while its replica is the newest, and two more for
@@ -49,6 +50,13 @@ class Header(NamedTuple):
     layout_bytes: int
     values_bytes: int
     rank: int = 0
+    checksum: int = 0
+    """Of the state that is split 1/N, which the ranks must hold alike."""
+
+    @property
+    def snapshot(self) -> tuple[int, int, int, int]:
+        """Equal for the parts of one snapshot, and in order of age."""
+        return self.step, self.generation, self.world_size, self.checksum
 
     @property
     def total_bytes(self) -> int:
@@ -137,14 +145,14 @@ class SnapshotMemory:
 
     def good_snapshots(self) -> list[Snapshot]:
         """Oldest first."""
-        parts: dict[tuple[int, int, int], dict[int, tuple[int, Header]]] = defaultdict(dict)
+        parts: dict[tuple[int, ...], dict[int, tuple[int, Header]]] = defaultdict(dict)
         for rank in range(self.ranks):
             for slot in range(SLOTS):
                 if header := self.header(rank, slot):
-                    parts[header.step, header.generation, header.world_size][rank] = slot, header
+                    parts[header.snapshot][rank] = slot, header
         return [
             Snapshot(generation, step, [found[rank] for rank in range(world_size)])
-            for (step, generation, world_size), found in sorted(parts.items())
+            for (step, generation, world_size, _), found in sorted(parts.items())
             if len(found) == world_size
         ]
 

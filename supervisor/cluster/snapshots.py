@@ -40,15 +40,15 @@ def worth_writing(whole: list[Scattered]) -> list[Scattered]:
 
 def whole_snapshots(holdings: dict[int, list[Copy]]) -> list[Scattered]:
     """Oldest first. Each copy's `host` becomes its key in `holdings`."""
-    found: dict[tuple[int, int, int], dict[int, list[Copy]]] = defaultdict(dict)
+    found: dict[tuple[int, ...], dict[int, list[Copy]]] = defaultdict(dict)
     for host, copies in sorted(holdings.items()):
         for copy in copies:
             header = header_of(copy)
-            shares = found[header.step, header.generation, header.world_size]
+            shares = found[header.snapshot]
             shares.setdefault(header.rank, []).append(replace(copy, host=host))
     return [
         Scattered(step, generation, [sorted(shares[rank], key=_slot) for rank in range(size)])
-        for (step, generation, size), shares in sorted(found.items())
+        for (step, generation, size, _), shares in sorted(found.items())
         if len(shares) == size
     ]
 

@@ -5,13 +5,14 @@ import statistics
 from collections import defaultdict, deque
 
 from ftsup.protocol import events as ev
-from ftsup.protocol.messages import Logged, StepDone
+from ftsup.protocol.messages import Logged, StepDone, Warned
 from ftsup.protocol.text import clip, name_ranks
+from ftsup.supervisor.core.cautions import Cautions
 from ftsup.supervisor.core.finding import Finding
 from ftsup.supervisor.core.generation import Generation
 from ftsup.supervisor.core.instructions import Outbox
+from ftsup.supervisor.core.metrics import RankReports, combine
 
-MAX_METRICS = 64
 _LOSSES_BEFORE_SPIKES = 20
 _OPEN_STEPS = 10_000
 _LOGGED_WAIT_S = 1.0
@@ -22,14 +23,16 @@ Reports = dict[int, StepDone]
 
 
 class Ledger:
-    def __init__(self, step: int, spike_factor: float | None, out: Outbox) -> None:
+    def __init__(
+        self, step: int, spike_factor: float | None, out: Outbox, cautions: Cautions
+    ) -> None:
         self.step = step
         """Steps that the log counts as done."""
         self.good_step: int | None = None
         """Steps done when the state was last seen to be finite."""
-        self._spike_factor, self._out = spike_factor, out
+        self._spike_factor, self._out, self._cautions = spike_factor, out, cautions
         self._open: dict[int, Reports] = defaultdict(dict)
-        self._logged: dict[int, dict[str, dict[int, float]]] = {}
+        self._logged: dict[int, list[tuple[int, Logged]]] = {}
         self._logged_at = 0.0
         self._losses: deque[tuple[int, float]] = deque(maxlen=50)
         self._first_bad_loss: tuple[int, list[int]] | None = None
@@ -77,18 +80,25 @@ class Ledger:
         return events
 
     def _join(self, step: int, reports: Reports, world_size: int) -> ev.Step:
-        values: dict[str, dict[int, float]] = defaultdict(dict)
-        for rank, report in reports.items():
-            for name, value in report.metrics.items():
-                values[name][rank] = value
-        metrics = _average(values)
+        metrics = self._combine(list(reports.items()))
         times = [report.dt for report in reports.values()]
         # Ranks that waited for another's phase have that wait in their step time.
         dt = min(times) if step - self._phase_near_step <= 1 else sum(times) / len(times)
         stall = sum(report.stall for report in reports.values()) / len(reports)
         snap = sum(report.outcome == "snapshot" for report in reports.values()) == world_size
+        snap = snap and len({report.checksum for report in reports.values()}) == 1
         loss = metrics.pop("loss", None)
         return ev.Step(self._out.now, step, round(dt, 6), loss, round(stall, 6), snap, metrics)
+
+    def _combine(self, reports: RankReports) -> dict[str, float | None]:
+        metrics, incomplete = combine(reports)
+        for name in incomplete:
+            text = (
+                f"job.log was given {name}, a DTensor that is spread over the ranks, on only some "
+                "of them, so it is left out; log it on every rank"
+            )
+            self._cautions.hear(Warned(f"partial {name}", text))
+        return metrics
 
     def _note_bad_losses(self, step: int, reports: Reports) -> None:
         losses = {rank: r.metrics["loss"] for rank, r in reports.items() if "loss" in r.metrics}
@@ -131,14 +141,13 @@ class Ledger:
     def note_logged(self, rank: int, logged: Logged) -> None:
         if not self._logged:
             self._logged_at = self._out.awake
-        for name, value in logged.metrics.items():
-            self._logged.setdefault(logged.step, {}).setdefault(name, {})[rank] = value
+        self._logged.setdefault(logged.step, []).append((rank, logged))
 
     def flush_logged(self, at_once: bool = False) -> None:
         """Any subset of the ranks may log outside a step, so wait a moment for more."""
         if self._logged and (at_once or self._out.awake - self._logged_at > _LOGGED_WAIT_S):
-            for step, values in sorted(self._logged.items()):
-                self._out.log(ev.MetricsLogged(self._out.now, step, _average(values)))
+            for step, reports in sorted(self._logged.items()):
+                self._out.log(ev.MetricsLogged(self._out.now, step, self._combine(reports)))
             self._logged.clear()
 
     def sample(self, generation: Generation) -> None:
@@ -148,16 +157,3 @@ class Ledger:
             times = [round(view.step_time_s or 0.0, 4) for view in generation.ranks]
             memory = [view.beat.memory_bytes if view.beat else 0 for view in generation.ranks]
             self._out.log(ev.RanksSampled(self._out.now, times, memory))
-
-
-def _average(values: dict[str, dict[int, float]]) -> dict[str, float | None]:
-    """An exact sum, so the result does not depend on the order in which reports came."""
-    means: dict[str, float | None] = {}
-    for name in sorted(values, key=lambda name: (name != "loss", name))[:MAX_METRICS]:
-        numbers = list(values[name].values())
-        finite = all(map(math.isfinite, numbers))
-        if finite and min(numbers) == max(numbers):
-            means[name[:100]] = numbers[0]
-        else:
-            means[name[:100]] = math.fsum(n / len(numbers) for n in numbers) if finite else None
-    return means

@@ -41,7 +41,7 @@ class Machine:
         policy = Policy(config, setup.past)
         self._saver = Saver(setup, policy.skipped_steps, out)
         cautions = Cautions(out)
-        self._ledger = Ledger(setup.past.step, config.spike_factor, out)
+        self._ledger = Ledger(setup.past.step, config.spike_factor, out, cautions)
         self.watch = Watch(config, out)
         self._parts = Parts(config, out, self.watch, self._ledger, policy, self._saver, cautions)
         self.hosts = Hosts(setup, out) if config.cluster else None

@@ -3,19 +3,17 @@
 import os
 import shutil
 import tempfile
-from contextlib import suppress
-from pathlib import Path
-
-import psutil
 
 from ftsup.protocol.config import MAX_RANKS
+from ftsup.protocol.free_memory import available_bytes, out_of_memory_kills
 from ftsup.protocol.launch import MemoryHandle
 from ftsup.protocol.snapshot import SnapshotMemory, control_bytes
 from ftsup.protocol.units import format_bytes
 
+__all__ = ["USABLE_SHARE", "OwnedMemory", "available_bytes", "out_of_memory_kills"]
+
 # The rest is left for the job's own growth, and for the page cache that checkpoints pass through.
 USABLE_SHARE = 0.7
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class OwnedMemory:
@@ -53,46 +51,3 @@ class OwnedMemory:
         if self._problem is None and needed > room:
             return f"they need {format_bytes(needed)}, and {limit} allows {format_bytes(room)}"
         return self._problem
-
-
-def available_bytes() -> int:
-    """The least that the machine and this process's control groups have left."""
-    available = [int(psutil.virtual_memory().available)]
-    names = (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"))
-    for folder in _memory_groups():
-        for limit, usage in names:
-            with suppress(OSError, ValueError):
-                left = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                counts = _read_counts(folder / "memory.stat")
-                # The page cache is charged to the group, but gives way.
-                available.append(
-                    left + counts.get("inactive_file", 0) + counts.get("active_file", 0)
-                )
-    return max(min(available), 0)
-
-
-def out_of_memory_kills() -> int:
-    """How many processes the kernel has killed for memory, in this control group if it tells."""
-    paths = [folder / "memory.events" for folder in _memory_groups()[:1]]
-    for path in (*paths, Path("/proc/vmstat")):
-        if (kills := _read_counts(path).get("oom_kill")) is not None:
-            return kills
-    return 0
-
-
-def _memory_groups() -> list[Path]:
-    """Innermost first."""
-    with suppress(OSError, ValueError):
-        lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-        paths = {kind: path for _, kind, path in lines}
-        kind = "memory" if "memory" in paths else ""
-        own = _CGROUP / kind / paths.get(kind, "").lstrip("/")
-        return [folder for folder in (own, *own.parents) if folder.is_relative_to(_CGROUP)]
-    return []
-
-
-def _read_counts(path: Path) -> dict[str, int]:
-    try:
-        return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
-    except (OSError, ValueError):
-        return {}
