@@ -11,7 +11,11 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 def printable(text: str) -> str:
     """`text` with colour codes dropped and every other terminal control spelled out."""
-    text = _COLOUR_CODES.sub("", text).replace("\r\n", "\n")
+    return escaped(_COLOUR_CODES.sub("", text).replace("\r\n", "\n"))
+
+
+def escaped(text: str) -> str:
+    """For names, which must stay apart: colour codes are spelled out too."""
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ftsup.protocol.summary import IncidentSummary, Summary
+from ftsup.protocol.text import escaped
 
 ReadState = Callable[[], tuple[Summary, dict[str, float | None], float | None]]
 
@@ -28,6 +29,13 @@ class Endpoint(Collector):
         self._server.server_close()
 
     def collect(self) -> Iterator[Metric]:
+        """Labels hold users' text, and the client escapes only what its own format needs."""
+        for family in self._families():
+            for sample in family.samples:
+                sample.labels.update({key: escaped(text) for key, text in sample.labels.items()})
+            yield family
+
+    def _families(self) -> Iterator[Metric]:
         summary, metrics, step_age_s = self._read_state()
         run = summary.name
         for name, meaning, value in _gauges(summary, step_age_s):

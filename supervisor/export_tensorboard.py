@@ -11,6 +11,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.fold import RunState
+from ftsup.protocol.text import escaped
 
 _FLOAT32_MAX = 3.4e38
 
@@ -76,7 +77,7 @@ class Scalars:
         record = Event(wall_time=t, step=step)
         for tag, value in scalars.items():
             fits = value is not None and abs(value) < _FLOAT32_MAX
-            record.summary.value.add(tag=tag, simple_value=value if fits else math.nan)
+            record.summary.value.add(tag=escaped(tag), simple_value=value if fits else math.nan)
         self._write(record)
 
     def _write(self, record: Event) -> None:

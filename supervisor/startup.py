@@ -134,6 +134,7 @@ def past_of(run: RunDir, history: RunState, succession: Succession | None = None
         other_faults=len(faults) - losses,
         lost_at=history.timeline.end if was_lost else None,
         restarts=succession.restarts if succession else 0,
+        metric_names=tuple(history.latest_metrics),
     )
     if succession is None or succession.loss is None:
         return past

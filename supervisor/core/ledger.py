@@ -5,13 +5,12 @@ import statistics
 from collections import defaultdict, deque
 
 from ftsup.protocol import events as ev
-from ftsup.protocol.messages import Logged, StepDone, Warned
+from ftsup.protocol.messages import Logged, StepDone
 from ftsup.protocol.text import clip, name_ranks
-from ftsup.supervisor.core.cautions import Cautions
 from ftsup.supervisor.core.finding import Finding
 from ftsup.supervisor.core.generation import Generation
 from ftsup.supervisor.core.instructions import Outbox
-from ftsup.supervisor.core.metrics import RankReports, combine
+from ftsup.supervisor.core.metrics import Metrics
 
 _LOSSES_BEFORE_SPIKES = 20
 _OPEN_STEPS = 10_000
@@ -24,13 +23,13 @@ Reports = dict[int, StepDone]
 
 class Ledger:
     def __init__(
-        self, step: int, spike_factor: float | None, out: Outbox, cautions: Cautions
+        self, step: int, spike_factor: float | None, out: Outbox, metrics: Metrics
     ) -> None:
         self.step = step
         """Steps that the log counts as done."""
         self.good_step: int | None = None
         """Steps done when the state was last seen to be finite."""
-        self._spike_factor, self._out, self._cautions = spike_factor, out, cautions
+        self._spike_factor, self._out, self._metrics = spike_factor, out, metrics
         self._open: dict[int, Reports] = defaultdict(dict)
         self._logged: dict[int, list[tuple[int, Logged]]] = {}
         self._logged_at = 0.0
@@ -80,7 +79,7 @@ class Ledger:
         return events
 
     def _join(self, step: int, reports: Reports, world_size: int) -> ev.Step:
-        metrics = self._combine(list(reports.items()))
+        metrics = self._metrics.combine(reports.items())
         times = [report.dt for report in reports.values()]
         # Ranks that waited for another's phase have that wait in their step time.
         dt = min(times) if step - self._phase_near_step <= 1 else sum(times) / len(times)
@@ -89,16 +88,6 @@ class Ledger:
         snap = snap and len({report.checksum for report in reports.values()}) == 1
         loss = metrics.pop("loss", None)
         return ev.Step(self._out.now, step, round(dt, 6), loss, round(stall, 6), snap, metrics)
-
-    def _combine(self, reports: RankReports) -> dict[str, float | None]:
-        metrics, incomplete = combine(reports)
-        for name in incomplete:
-            text = (
-                f"job.log was given {name}, a DTensor that is spread over the ranks, on only some "
-                "of them, so it is left out; log it on every rank"
-            )
-            self._cautions.hear(Warned(f"partial {name}", text))
-        return metrics
 
     def _note_bad_losses(self, step: int, reports: Reports) -> None:
         losses = {rank: r.metrics["loss"] for rank, r in reports.items() if "loss" in r.metrics}
@@ -147,7 +136,8 @@ class Ledger:
         """Any subset of the ranks may log outside a step, so wait a moment for more."""
         if self._logged and (at_once or self._out.awake - self._logged_at > _LOGGED_WAIT_S):
             for step, reports in sorted(self._logged.items()):
-                self._out.log(ev.MetricsLogged(self._out.now, step, self._combine(reports)))
+                if metrics := self._metrics.combine(reports):
+                    self._out.log(ev.MetricsLogged(self._out.now, step, metrics))
             self._logged.clear()
 
     def sample(self, generation: Generation) -> None:

@@ -19,6 +19,7 @@ from ftsup.supervisor.core.intake import Intake
 from ftsup.supervisor.core.ledger import Ledger
 from ftsup.supervisor.core.live import Live, Parts
 from ftsup.supervisor.core.membership import Membership
+from ftsup.supervisor.core.metrics import Metrics
 from ftsup.supervisor.core.policy import Policy
 from ftsup.supervisor.core.responder import Responder
 from ftsup.supervisor.core.saver import Saver
@@ -41,7 +42,8 @@ class Machine:
         policy = Policy(config, setup.past)
         self._saver = Saver(setup, policy.skipped_steps, out)
         cautions = Cautions(out)
-        self._ledger = Ledger(setup.past.step, config.spike_factor, out, cautions)
+        metrics = Metrics(setup.past.metric_names, cautions)
+        self._ledger = Ledger(setup.past.step, config.spike_factor, out, metrics)
         self.watch = Watch(config, out)
         self._parts = Parts(config, out, self.watch, self._ledger, policy, self._saver, cautions)
         self.hosts = Hosts(setup, out) if config.cluster else None

@@ -23,6 +23,7 @@ class Past:
     loss_evidence: str = "the supervisor ended without a word: it was killed, or its host was lost"
     restarts: int = 0
     """Those that earlier containers have used up. A resume by the user starts from none."""
+    metric_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

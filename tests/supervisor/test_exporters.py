@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from ftsup.protocol import events as ev
 from ftsup.protocol.config import RunConfig
 from ftsup.protocol.errors import UsageError
 from ftsup.protocol.rundir import RunDir
@@ -25,11 +26,15 @@ def scalars(folder, tag):
     return EventAccumulator(str(folder / "tensorboard")).Reload().Scalars(tag)
 
 
-def scrape(port):
+def fetch(port):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}/metrics") as response:
+        return response.read().decode()
+
+
+def scrape(port):
     try:
-        with opener.open(f"http://127.0.0.1:{port}/metrics") as response:
-            families = text_string_to_metric_families(response.read().decode())
+        families = text_string_to_metric_families(fetch(port))
     except OSError:
         return {}
     samples = (sample for family in families for sample in family.samples)
@@ -117,3 +122,19 @@ def test_exporting_does_not_import_torch():
     modules = "ftsup.supervisor.export_tensorboard, ftsup.supervisor.export_prometheus"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_names_with_escape_codes_stay_text_and_stay_apart(tmp_path):
+    names = {"\x1b[31mred": 1.0, "\x1b[32mred": 2.0, "a\rb\x07\u202e": 3.0}
+    port, story = free_port(), Story(name="run\x1b[2J").steps(1).add(ev.MetricsLogged, 0, names)
+    story.write(tmp_path)
+    exporters = Exporters(RunConfig(tensorboard=True, prometheus=str(port)), RunDir(tmp_path))
+    exporters.start()
+    try:
+        metrics, text = scrape_until(port, 1), fetch(port)
+    finally:
+        exporters.close()
+    assert text.replace("\n", "").isprintable()
+    spelled = [r"\x1b[31mred", r"\x1b[32mred", r"a\rb\x07\u202e"]
+    assert [metrics["ftsup_metric", name] for name in spelled] == [1, 2, 3]
+    assert [scalars(tmp_path, name)[0].value for name in spelled] == [1, 2, 3]
