@@ -1,13 +1,13 @@
 """The user's code: what a checkpoint notes of it, and whether it changes during a run."""
 
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
 from ftsup.protocol.config import RunConfig
+from ftsup.supervisor.api_use import calls_init
 
 _MOST_FILES = 200
 _LARGEST_FILE_BYTES = 4 << 20
@@ -28,10 +28,12 @@ def source_files(config: RunConfig) -> list[Path]:
 
 
 def mentions_api(config: RunConfig) -> bool:
-    with suppress(OSError, IndexError), source_files(config)[0].open("rb") as file:
-        text = file.read(_LARGEST_FILE_BYTES)
-        return re.search(rb"\bftsup\.init\(", text) is not None
-    return False
+    """Whether the script looks as if it will call `ftsup.init()`."""
+    cwd, scripts = Path(config.cwd or "."), source_files(config)[:1]
+    if config.no_python:
+        # As in `--no-python uv run train.py`.
+        scripts += [cwd / word for word in config.args if word.endswith(".py")]
+    return any(calls_init(script, cwd if config.module else script.parent) for script in scripts)
 
 
 def source_hashes(files: list[Path]) -> dict[str, str]:

@@ -1,0 +1,45 @@
+"""What counts as a use of the API, before the script has run."""
+
+import pytest
+
+from ftsup.protocol.config import RunConfig
+from ftsup.supervisor.source import mentions_api
+
+
+def uses_api(folder, files, **settings):
+    for name, source in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(source)
+    return mentions_api(RunConfig(**{"script": "train.py", "cwd": str(folder)} | settings))
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("import ftsup\nftsup.init()", True),
+        ("from ftsup import init\njob = init()", True),
+        ("from ftsup import (Job,\n init as join)\ndef main(): join()", True),
+        ("from ftsup import *\ninit()", True),
+        ("import os, ftsup as ft\nft.init ()", True),
+        ("ftsup.init()\nsyntax of a later Python", True),
+        ("# job = ftsup.init()\nprint('ftsup.init()')", False),
+        ("import ftsup, wandb\nwandb.init()\nraise ftsup.DoNotRetry", False),
+        ("from torch.nn import init\ninit.zeros_(x)", False),
+        ("\0", False),
+    ],
+)
+def test_every_spelling(tmp_path, source, expected):
+    assert uses_api(tmp_path, {"train.py": source}) == expected
+
+
+def test_the_scripts_own_modules_count_only_if_it_imports_them(tmp_path):
+    files = {
+        "app/__init__.py": "",
+        "app/main.py": "import train\nfrom . import engine",
+        "app/engine.py": "import ftsup\nftsup.init()",
+        "other.py": "import ftsup\nftsup.init()",
+    }
+    assert not uses_api(tmp_path, files | {"train.py": "import train, os"})
+    assert uses_api(tmp_path, {"train.py": "from app.main import run"})
+    assert uses_api(tmp_path, {}, script="app.main", module=True)
+    assert uses_api(tmp_path, {}, script="uv", args=["run", "other.py"], no_python=True)
