@@ -1,5 +1,6 @@
 """Names the rank that a hung job waits for, in one sentence. Without evidence it names none."""
 
+import importlib.util
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -12,8 +13,12 @@ from ftsup.supervisor.core.generation import Generation
 
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
 _NOT_THE_SCRIPT = re.compile(
-    r"/torch/|/trainer/(runtime|processes|state)/|/lib/python[\d.]+t?/(?!\w+-packages)|^<"
+    r"/(site|dist)-packages/torch/|/ftsup/trainer/(runtime|processes|state)/"
+    r"|/lib(64)?/python[\d.]+t?/(?!\w+-packages)|^<"
 )
+# A torch that was built from source can lie anywhere.
+_TORCH = importlib.util.find_spec("torch")
+_TORCH_FOLDERS = tuple(f"{each}/" for each in (_TORCH and _TORCH.submodule_search_locations) or ())
 
 # A collective that some rank still waits in cannot lie further back than this on another.
 _RECENT_OPERATIONS = 64
@@ -156,6 +161,7 @@ def main_stack(dump: str) -> str:
 
 def innermost_own_frame(stack: str) -> str | None:
     for path, line, function in _FRAME.findall(stack):
-        if not _NOT_THE_SCRIPT.search(path) and not function.endswith(("comp>", "genexpr>")):
+        in_library = _NOT_THE_SCRIPT.search(path) or path.startswith(_TORCH_FOLDERS)
+        if not in_library and not function.endswith(("comp>", "genexpr>")):
             return f"{function}, {PurePath(path).name}:{line}"
     return None

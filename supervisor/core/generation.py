@@ -1,5 +1,6 @@
 """What the core knows of one set of ranks."""
 
+import copy
 from dataclasses import dataclass
 
 from ftsup.protocol import messages as msg
@@ -60,6 +61,12 @@ class Generation:
     def is_ready(self) -> bool:
         # The two come on different sockets, and an order to a rank that has not greeted is lost.
         return all(view.ready and view.greeted for view in reversed(self.ranks))
+
+    def frozen(self) -> "Generation":
+        """A copy that later news of the ranks does not change."""
+        twin = copy.copy(self)
+        twin.ranks = [copy.copy(view) for view in self.ranks]
+        return twin
 
     def hear(self, view: RankView, beat: msg.Heartbeat, awake: float) -> bool:
         """Take in a heartbeat, and say whether it shows progress."""

@@ -23,7 +23,10 @@ class Inquiry:
         self.request, self.verdict, self.since = request, verdict, since
         self._step, self._out = step, out
         stopped = [view.rank for view in generation.ranks if view.stopped_at is not None]
-        self._seen = Examination(generation, {}, stopped, {})
+        self._generation = generation
+        # Asking can wake a rank, or kill it. The verdict is about the ranks as they were before.
+        self._seen = Examination(generation.frozen(), {}, stopped, {})
+        self.has_lost_ranks = False
         self._expected = {
             view.rank
             for view in generation.ranks
@@ -39,6 +42,12 @@ class Inquiry:
             self._seen.evidence[rank] = condense(evidence)
             self._expected.discard(rank)
             self.tick()
+
+    def note_failure(self, rank: int) -> None:
+        """The rank has died or raised since the verdict, perhaps of being examined."""
+        self.has_lost_ranks = True
+        self._expected.discard(rank)
+        self.tick()
 
     def tick(self) -> None:
         if self.reading_stacks or (self._expected and self._out.awake < self._deadline):
@@ -57,9 +66,9 @@ class Inquiry:
     @property
     def is_final(self) -> bool:
         """Whether progress on some rank can no longer clear the suspicion."""
-        stopped = any(view.stopped_at is not None for view in self._seen.generation.ranks)
+        stopped = any(view.stopped_at is not None for view in self._generation.ranks)
         return self.verdict.kills and (
-            self.reading_stacks or stopped or not self.verdict.by_silence
+            self.reading_stacks or self.has_lost_ranks or stopped or not self.verdict.by_silence
         )
 
     @property

@@ -90,6 +90,9 @@ class Live:
 
     @property
     def has_exited(self) -> bool:
+        """Not while a verdict on it is still to come."""
+        if self._inquiry is not None and self._inquiry.has_lost_ranks:
+            return False
         return all(view.exit_code is not None for view in self.generation.ranks)
 
     @property
@@ -195,7 +198,7 @@ class Live:
                 found = findings.from_exit(exited, self._out.now, False)
                 self._out.warn(f"after its script had ended, {found.evidence}")
         else:
-            self._found(findings.from_exit(exited, self._out.now, self._at_first_start))
+            self._crashed(view, findings.from_exit(exited, self._out.now, self._at_first_start))
 
     def note_stacks(self, stacks: dict[int, str]) -> None:
         inquiry, self._inquiry = self._inquiry, None
@@ -219,6 +222,8 @@ class Live:
         if self._non_finite is not None:
             if awake - self._non_finite[2] > _OTHER_LOSSES_S:
                 self._report_non_finite()
+        elif self._inquiry is not None and self._inquiry.is_final:
+            self._follow(self._inquiry)
         elif self._peer_failed_at is not None:
             if awake - self._peer_failed_at > _ROOT_CAUSE_S or self.has_exited:
                 self._found(
@@ -227,20 +232,31 @@ class Live:
         elif self._signalled is not None and awake - self._signalled[1] > _OWN_SIGNAL_S:
             self._found(self._signalled[0])
         elif self._inquiry is not None:
-            self._inquiry.tick()
-            if self._inquiry.overdue:
-                self.note_stacks({})
+            self._follow(self._inquiry)
         elif verdict := parts.watch.judge(self.generation, self.limit):
             request, since = next(parts.requests), parts.watch.progress_t
             self._inquiry = Inquiry(request, self.generation, verdict, self.step, since, self._out)
         else:
             self._look_for_early_exit()
 
+    def _follow(self, inquiry: Inquiry) -> None:
+        inquiry.tick()
+        if inquiry.overdue:
+            self.note_stacks({})
+
     def _found(self, found: Finding) -> None:
         if self.finding is None and not self.condemned:
             if found.step is None:
                 found.step = self.step
             self.finding = found
+
+    def _crashed(self, view: RankView, found: Finding) -> None:
+        """A hang that was found first stays the fault, whatever examining it does to a rank."""
+        if self._inquiry is None or not self._inquiry.verdict.kills:
+            self._found(found)
+        else:
+            self._out.tell(f"after the hang was found, {found.evidence}")
+            self._inquiry.note_failure(view.rank)
 
     @property
     def _at_first_start(self) -> bool:
@@ -311,7 +327,7 @@ class Live:
         if view.loop_ended is not None and not view.loop_ended.finished:
             view.left_at = self._out.awake
         elif failed.category != "peer":
-            self._found(findings.from_exception(view.rank, failed, self._at_first_start))
+            self._crashed(view, findings.from_exception(view.rank, failed, self._at_first_start))
         elif self._peer_failed_at is None:
             self._peer_failed_at = self._out.awake
 

@@ -1,5 +1,6 @@
 """Looks at ranks from outside: whether they are stopped or starved, and where they are stuck."""
 
+import ctypes
 import os
 import signal
 import time
@@ -82,7 +83,10 @@ def read_stacks(files: dict[int, Path], by_signal: dict[int, int]) -> dict[int, 
     for rank, pid in by_signal.items():
         with suppress(OSError):
             files[rank].write_bytes(b"")
-        send_signal(pid, STACK_SIGNAL)
+        _signal_main_thread(pid, STACK_SIGNAL)
+        if _state(pid) == _IN_DISK_SLEEP:
+            # It takes no signal now and its frames stand still, so the kernel may pick another.
+            send_signal(pid, STACK_SIGNAL)
         # A stopped rank handles the signal first thing when it wakes.
         send_signal(pid, signal.SIGCONT)
     deadline = time.monotonic() + _STACK_WAIT_S
@@ -94,3 +98,10 @@ def read_stacks(files: dict[int, Path], by_signal: dict[int, int]) -> dict[int, 
             break
         time.sleep(0.005)
     return {rank: last_output(path, _STACK_BYTES) for rank, path in files.items()}
+
+
+def _signal_main_thread(pid: int, number: int) -> None:
+    """Any other thread would read the main thread's frames while they change, and could crash."""
+    tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
+    if tgkill is None or tgkill(pid, pid, number) != 0:
+        send_signal(pid, number)

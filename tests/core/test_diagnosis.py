@@ -3,7 +3,7 @@
 import pytest
 
 from ftsup.protocol.messages import Evidence, Operation
-from ftsup.supervisor.core.diagnosis import Examination, condense, diagnose
+from ftsup.supervisor.core.diagnosis import Examination, condense, diagnose, innermost_own_frame
 from ftsup.supervisor.core.generation import Generation
 from ftsup.supervisor.core.stragglers import Arrivals, find_late_rank
 
@@ -93,3 +93,21 @@ def test_a_straggler_is_late_in_every_step():
     # Lateness is measured against the last of the others, in whatever order they answer.
     assert find_late_rank(arrivals(lambda rank, step: 0.3 * rank), 1.0) == (3, pytest.approx(0.3))
     assert find_late_rank(arrivals(lambda rank, step: 0.05 * (rank == 3)), 1.0) is None
+
+
+@pytest.mark.parametrize(
+    ("path", "is_own"),
+    [
+        ("/home/me/torch/data.py", True),
+        ("/home/me/examples/torch/nn/data.py", True),
+        ("/home/me/trainer/state/data.py", True),
+        ("/env/lib/python3.12/site-packages/mine/trainer/runtime/data.py", True),
+        ("/env/lib/python3.12/site-packages/mine/torch/data.py", True),
+        ("/usr/lib/python3/dist-packages/torch/utils/data.py", False),
+        ("/usr/lib64/python3.12/queue.py", False),
+        ("/src/ftsup/trainer/state/data.py", False),
+    ],
+)
+def test_only_torch_ftsup_and_python_are_passed_over_in_a_stack(path, is_own):
+    stack = f'File "{path}", line 3 in load\nFile "/home/me/train.py", line 5 in main'
+    assert innermost_own_frame(stack) == ("load, data.py:3" if is_own else "main, train.py:5")
