@@ -17,11 +17,16 @@ def prepare(
     files: Annotated[
         list[str],
         typer.Argument(
-            metavar="FILE...", help="Text, JSON Lines or Parquet: files, folders or patterns."
+            metavar="FILE...",
+            help="Text, JSON, CSV, Parquet or Arrow, compressed or not: files, folders, "
+            "archives or patterns.",
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the shards.")],
-    field: Annotated[str, typer.Option(help="The key or column that holds the text.")] = "text",
+    field: Annotated[
+        str,
+        typer.Option(help="The key or column that holds the text; OUTER.INNER if it is nested."),
+    ] = "text",
     val_tokens: Annotated[
         int | None,
         typer.Option(
@@ -57,13 +62,24 @@ def prepare(
     from ftsup.trainer.data import prepare as work
     from ftsup.trainer.data.files import find_files
     from ftsup.trainer.data.kinds import kind_of
+    from ftsup.trainer.data.notices import NO_TEXT, LeftOut, left_out_notices, shown, table_notices
+    from ftsup.trainer.data.sources import stored_file
 
-    paths = [path for spec in files for path in find_files(os.path.expanduser(spec), shards=False)]
+    paths: list[Path] = []
+    left_out: LeftOut = {}
+    for spec in files:
+        paths += find_files(os.path.expanduser(spec), False, field=field, left_out=left_out)
     for path in paths:
+        left_out.pop(path, None)
+    stored = set(map(stored_file, paths))
+    for path in filter(stored.__contains__, paths):
         kind_of(path)  # An unreadable last file should not wait for hours to be noticed.
+    notices = left_out_notices(left_out) + table_notices(paths, field)
+    for notice in [] if json else notices:
+        say(f"note: {notice}")
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True)
-    task = bar.add_task("tokenising", total=sum(path.stat().st_size for path in paths))
+    task = bar.add_task("tokenising", total=sum(path.stat().st_size for path in stored))
     tokeniser = work.Tokeniser(
         tokenizer,
         text_field=field,
@@ -82,6 +98,11 @@ def prepare(
             overwrite=overwrite,
         )
     if json:
+        left_out |= dict.fromkeys(tokeniser.without_text, NO_TEXT)
+        done.notices[:0] = notices
+        done.left_out = [
+            {"path": shown(path), "reason": shown(reason)} for path, reason in left_out.items()
+        ]
         print_json(done)
         return
     for notice in done.notices:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from ftsup.protocol.errors import UsageError
+from ftsup.trainer.data.documents import read_pieces
 from ftsup.trainer.data.stream import TokenStream
 from ftsup.trainer.data.tokenizer import load_encoding
 
@@ -34,6 +35,13 @@ def all_tokens(stream: TokenStream) -> list[int]:
     out = np.empty(len(stream), np.int64)
     stream.read_into(out, 0, 1 << 20)
     return out.tolist()
+
+
+def read(path: Path, field: str = "text") -> list[str]:
+    found = []
+    for piece in read_pieces(path, field):
+        found.append(piece.text if piece.opens_document else found.pop() + piece.text)
+    return found
 
 
 def ftsup(*args, **env: str) -> subprocess.CompletedProcess[str]:

@@ -12,7 +12,7 @@ from ftsup.protocol.errors import UsageError
 from ftsup.trainer.data import corpus, documents, tokenizer
 from ftsup.trainer.data.corpus import open_corpus
 from ftsup.trainer.data.documents import read_pieces
-from tests.data.samples import TEXT, all_tokens
+from tests.data.samples import TEXT, all_tokens, read
 
 SAVED_AS = {
     "utf-8": lambda text: text.encode(),
@@ -24,13 +24,6 @@ SAVED_AS = {
     "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
 }
-
-
-def read(path, field="text"):
-    found = []
-    for piece in read_pieces(path, field):
-        found.append(piece.text if piece.opens_document else found.pop() + piece.text)
-    return found
 
 
 @pytest.mark.parametrize("form", SAVED_AS)

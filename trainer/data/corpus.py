@@ -2,8 +2,10 @@
 
 import fcntl
 import fnmatch
+import json
 import os
 import sysconfig
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +18,19 @@ from ftsup.trainer.data.documents import read_pieces
 from ftsup.trainer.data.files import find_files, is_validation
 from ftsup.trainer.data.hub import cache_dir
 from ftsup.trainer.data.kinds import Kind, kind_of
+from ftsup.trainer.data.notices import NO_TEXT, LeftOut, left_out_notices, shown, table_notices
 from ftsup.trainer.data.prepare import Tokeniser, held_out_tokens
 from ftsup.trainer.data.shards import open_shard
+from ftsup.trainer.data.sources import close_archives, stored_file
 from ftsup.trainer.data.stream import InMemory, Tokens, TokenStream
 from ftsup.trainer.data.tokenizer import single_byte_tokens
 
 # Every rank holds a text that is read as bytes in its own memory.
 MAX_BYTE_TEXT = 1 << 28
+# Part of the cache's key. Raise it when some file comes to give other tokens than before.
+_READER_VERSION = 2
+# A run's notices are kept in its log.
+_MOST_NAMES = 200
 
 
 @dataclass(frozen=True)
@@ -37,26 +45,40 @@ def open_corpus(
     data: str | None, val_data: str | None = None, *, as_bytes: bool, tokenizer: str | None = None
 ) -> Corpus:
     """Text is read as bytes or as GPT-2's tokens; shards are taken as they are."""
+    try:
+        return _open_corpus(data, val_data, as_bytes, tokenizer)
+    finally:
+        close_archives()
+
+
+def _open_corpus(
+    data: str | None, val_data: str | None, as_bytes: bool, tokenizer: str | None
+) -> Corpus:
     notices = []
-    val_files = find_files(val_data) if val_data else []
+    files: list[Path] = []
+    left_out: LeftOut = {}
+    blank: list[Path] = []
+    val_files = find_files(val_data, left_out=left_out) if val_data else []
     if data is None:
         notices.append("no --data was given: training on Python's standard library, byte by byte")
         text = standard_library()
         tokens = np.frombuffer(text if as_bytes else single_byte_tokens(text), np.uint8)
         train, is_text = TokenStream([InMemory("Python's standard library", tokens)]), True
     else:
-        files, named_val = _set_aside(data, val_files)
-        if named_val and not val_files:
+        files, named_val = _set_aside(data, val_files, left_out)
+        if val_files:
+            left_out |= dict.fromkeys(named_val, "named for validation, and not in val_data")
+        elif named_val:
             val_files = named_val
             more = f" and {len(val_files) - 1:,} more" if len(val_files) > 1 else ""
-            notices.append(f"validating, and not training, on {val_files[0].name}{more}")
-        train, is_text = _open(files, as_bytes, tokenizer)
+            notices.append(f"validating, and not training, on {shown(val_files[0].name)}{more}")
+        train, is_text = _open(files, as_bytes, tokenizer, blank)
         if not len(train):
             raise UsageError(f"{data} is empty; give a file with some text or tokens in it")
 
     val = None
     if val_files:
-        val, val_is_text = _open(val_files, as_bytes and is_text, tokenizer)
+        val, val_is_text = _open(val_files, as_bytes and is_text, tokenizer, blank)
         if as_bytes and is_text and not val_is_text:
             raise UsageError(
                 f"{val_files[0]} holds tokens, and the training text is read as bytes; validate "
@@ -66,6 +88,10 @@ def open_corpus(
             raise UsageError(f"the validation file {val_files[0]} is empty; fill or remove it")
     elif is_text:
         train, val = _hold_out(train)
+    used = {os.path.realpath(path) for path in files + val_files} if left_out else set()
+    left_out = {path: why for path, why in left_out.items() if os.path.realpath(path) not in used}
+    notices += left_out_notices(left_out | dict.fromkeys(blank, NO_TEXT), _MOST_NAMES)
+    notices += table_notices(files + val_files)
     return Corpus(train, val, is_text, notices)
 
 
@@ -84,11 +110,15 @@ def _read(path: str) -> bytes:
         return file.read()
 
 
-def _set_aside(data: str, val_files: list[Path]) -> tuple[list[Path], list[Path]]:
+def _set_aside(
+    data: str, val_files: list[Path], left_out: LeftOut
+) -> tuple[list[Path], list[Path]]:
     """The files to train on, and those whose names mark them for validation."""
-    files = find_files(data)
+    files = find_files(data, left_out=left_out)
+    named_val = [path for path in files if is_validation(path)]
     # A file that is named outright is meant, whatever it is called.
-    named_val = [] if files == [Path(data)] else [path for path in files if is_validation(path)]
+    if named_val == files and (files == [Path(data)] or os.path.isfile(data)):
+        named_val = []
     excluded = {*named_val, *val_files}
     if val_files:
         same = {path.resolve() for path in val_files}
@@ -98,7 +128,10 @@ def _set_aside(data: str, val_files: list[Path]) -> tuple[list[Path], list[Path]
     return files, named_val
 
 
-def _open(files: list[Path], as_bytes: bool, tokenizer: str | None) -> tuple[TokenStream, bool]:
+def _open(
+    files: list[Path], as_bytes: bool, tokenizer: str | None, blank: list[Path]
+) -> tuple[TokenStream, bool]:
+    """Adds the files that hold no text to `blank`."""
     kinds = {path: kind_of(path) for path in files}
     texts = [path for path in files if not kinds[path].is_shard]
     if not texts:
@@ -107,24 +140,28 @@ def _open(files: list[Path], as_bytes: bool, tokenizer: str | None) -> tuple[Tok
         binary = next(path for path in files if kinds[path].is_shard)
         raise UsageError(f"{texts[0]} is text and {binary} is not; give files of one kind")
     name = str(files[0]) if len(files) == 1 else f"the text in {files[0].parent}"
-    tokens = _bytes_of(files) if as_bytes else _tokens_of(files, tokenizer)
+    tokens = _bytes_of(files, blank) if as_bytes else _tokens_of(files, tokenizer, blank)
     return TokenStream([InMemory(name, tokens)]), True
 
 
-def _tokens_of(files: list[Path], tokenizer: str | None) -> Tokens:
+def _tokens_of(files: list[Path], tokenizer: str | None, blank: list[Path]) -> Tokens:
     """Tokenised once into the cache; the ranks, and every restart, only map the result."""
-    stats = [(os.path.realpath(path), path.stat()) for path in files]
-    versions = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+    stats = [(os.path.realpath(path), stored_file(path).stat()) for path in files]
+    versions = [
+        (_READER_VERSION, path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats
+    ]
     text, version = (xxhash.xxh3_64_hexdigest(ascii(key).encode()) for key in (files, versions))
     cached = cache_dir("tokens") / f"{text}-{version}.bin"
+    blank_list = cached.with_suffix(".json")
     try:
         with cached.with_name(f"{text}.lock").open("w") as lock:
             with suppress(OSError):  # Without locks, processes only repeat each other's work.
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            if not cached.exists():
-                _tokenise(files, tokenizer, cached)
-                for stale in set(cached.parent.glob(f"{text}-*")) - {cached}:
+            if not (cached.exists() and blank_list.exists()):
+                _tokenise(files, tokenizer, cached, blank_list)
+                for stale in set(cached.parent.glob(f"{text}-*")) - {cached, blank_list}:
                     stale.unlink(missing_ok=True)
+            blank += map(Path, json.loads(blank_list.read_text()))
     except OSError as error:
         raise UsageError(
             f"cannot keep the tokens of {files[0]} in {cached.parent}: {error.strerror}; set "
@@ -134,22 +171,28 @@ def _tokens_of(files: list[Path], tokenizer: str | None) -> Tokens:
     return shard.tokens() if len(shard) else np.empty(0, np.uint16)
 
 
-def _tokenise(files: list[Path], tokenizer: str | None, into: Path) -> None:
-    partial = into.with_suffix(f".{os.getpid()}.partial")
+def _tokenise(files: list[Path], tokenizer: str | None, into: Path, blank_list: Path) -> None:
+    tokeniser = Tokeniser(tokenizer)
+    _write_whole(into, (tokens.tobytes() for tokens in tokeniser.tokens(files)))
+    _write_whole(blank_list, [json.dumps(list(map(str, tokeniser.without_text))).encode()])
+
+
+def _write_whole(path: Path, parts: Iterable[bytes]) -> None:
+    partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            for tokens in Tokeniser(tokenizer).tokens(files):
-                file.write(tokens.tobytes())
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(into)
+        partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _bytes_of(files: list[Path]) -> Tokens:
+def _bytes_of(files: list[Path], blank: list[Path]) -> Tokens:
     text = bytearray()
     for path in files:
+        before = len(text)
         for piece in read_pieces(path):
             if piece.opens_document and text:
                 text += b"\n\n"
@@ -159,6 +202,8 @@ def _bytes_of(files: list[Path]) -> Tokens:
                     f"{path} makes over {MAX_BYTE_TEXT >> 20} MiB of text, too much to hold as "
                     "bytes; turn it into shards with `ftsup data prepare`"
                 )
+        if len(text) == before:
+            blank.append(path)
     return np.frombuffer(text, np.uint8)
 
 

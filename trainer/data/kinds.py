@@ -2,19 +2,22 @@
 
 import codecs
 import re
-import stat
-import zlib
-from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
 from ftsup.protocol.errors import UsageError
+from ftsup.trainer.data.compression import MAGIC, codec_of, plain_name
+from ftsup.trainer.data.csv_header import find_header
+from ftsup.trainer.data.sources import HEAD_BYTES as HEAD_BYTES
+from ftsup.trainer.data.sources import TAR_MAGIC, ZIP_MAGIC, Damaged, stored_file, unpacked_head
+from ftsup.trainer.data.sources import read_head as read_head
 
 LLMC_GPT2_MAGIC = 20240520
 LLMC_LLAMA3_MAGIC = 20240801
 SHARD_SUFFIXES = {".bin", ".npy"}
 JSONL_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", *JSONL_SUFFIXES}
+CSV_SUFFIXES = {".csv", ".tsv"}
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -24,24 +27,23 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 GZIP_MAGIC = b"\x1f\x8b\x08"
-HEAD_BYTES = 1 << 14
 
 _UNREADABLE = {
-    b"PK\x03\x04": "a zip archive (or a .npz, .pt or .docx file); unpack it, or save it as text",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
-    b"\xfd7zXZ\x00": "compressed with xz; unpack it first",
-    b"BZh91AY&SY": "compressed with bzip2; unpack it first",
-    b"%PDF-": "a PDF; save its text as a .txt file",
-    b"\x89PNG\r\n": "an image; give text or token shards",
-    b"\xff\xd8\xff": "an image; give text or token shards",
-    b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull` to fetch it",
-    LLMC_GPT2_MAGIC.to_bytes(4, "big"): "a big-endian llm.c shard; write it little-endian",
+    ZIP_MAGIC: "a zip archive (or a .npz, .pt or .docx file); name it .zip, or save it as text",
+    TAR_MAGIC: "a tar archive; give it on its own",
+    rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07": "a 7z or RAR archive; unpack it and give the folder",
+    rb"\x28\xb5\x2f\xfd|\xfd7zXZ\x00|BZh91AY&SY": "compressed; unpack it first",
+    rb"SQLite format 3\x00|\x89HDF\r\n|Obj\x01.\x16avro": "a database; export it as JSON Lines",
+    rb"%PDF-": "a PDF; save its text as a .txt file",
+    rb"\x89PNG\r\n|\xff\xd8\xff": "an image; give text or token shards",
+    re.escape(LLMC_GPT2_MAGIC.to_bytes(4)): "a big-endian llm.c shard; write it little-endian",
 }
 # Token ids are full of these bytes, and no text has them.
 _CONTROL = re.compile(rb"[\x00-\x06]")
 
 _WIDE_ASCII = re.compile(rb"\x00?(?:[\t\n\r -~]\x00){24}")
 _RECORD = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
+_ARRAY = re.compile(r"\s*\[" + _RECORD.pattern)
 
 
 class Kind(Enum):
@@ -51,10 +53,22 @@ class Kind(Enum):
     TEXT = "text"
     JSONL = "JSON Lines"
     PARQUET = "Parquet"
+    ARROW = "Arrow"
+    ORC = "ORC"
+    CSV = "CSV"
 
     @property
     def is_shard(self) -> bool:
         return self in (Kind.LLMC, Kind.BARE, Kind.NPY)
+
+
+KIND_BY_SUFFIX = {
+    **dict.fromkeys(TEXT_SUFFIXES, Kind.TEXT),
+    **dict.fromkeys(JSONL_SUFFIXES, Kind.JSONL),
+    **dict.fromkeys([".arrow", ".arrows", ".feather"], Kind.ARROW),
+    ".parquet": Kind.PARQUET,
+    ".orc": Kind.ORC,
+}
 
 
 def suffix_of(path: Path) -> str:
@@ -62,14 +76,9 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_head(path: Path) -> bytes:
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise UsageError(f"{path} is not a regular file; save the data to one first")
-        with path.open("rb") as file:
-            return file.read(HEAD_BYTES)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+def plain_suffix(path: Path) -> str:
+    """In lower case, and looking through any compression."""
+    return plain_name(path).suffix.lower()
 
 
 def marked_kind(head: bytes) -> Kind | None:
@@ -81,17 +90,32 @@ def marked_kind(head: bytes) -> Kind | None:
     return Kind.PARQUET if head.startswith(b"PAR1\x15") else None
 
 
-def kind_of(path: Path) -> Kind:
+def kind_of(path: Path, field: str = "text") -> Kind:
     """The content decides. The name only settles what the content leaves open."""
-    head, suffix = read_head(path), suffix_of(path)
+    head = read_head(path)
+    # A bare shard may begin with a compression's magic number by chance.
+    packed = path.suffix.lower() not in SHARD_SUFFIXES and codec_of(path, head) is not None
+    if packed and MAGIC.match(head := unpacked_head(path)):
+        raise UsageError(f"{path} is compressed twice; unpack it once")
+    kind = _kind(path, head, field, packed)
+    if kind.is_shard and (packed or stored_file(path) != path):
+        raise UsageError(
+            f"{path} is compressed or in an archive, and looks like {kind.value}. Shards are "
+            "memory-mapped; gunzip or unpack it"
+        )
+    return kind
+
+
+def _kind(path: Path, head: bytes, field: str, packed: bool) -> Kind:
+    suffix = plain_suffix(path)
     if kind := marked_kind(head):
         return kind
+    if head.startswith(b"version https://git-lfs"):
+        raise Damaged(f"{path} is a Git LFS pointer, not the data; run `git lfs pull` to fetch it")
     for magic, what in _UNREADABLE.items():
-        if head.startswith(magic):
+        if re.match(magic, head):
             raise UsageError(f"{path} is {what}")
     if suffix in SHARD_SUFFIXES:
-        if head.startswith(GZIP_MAGIC) and path.suffix.lower() == ".gz":
-            raise UsageError(f"{path} is compressed, and shards are memory-mapped; gunzip it")
         if not head:
             raise UsageError(f"{path} is empty; download or prepare it again, or remove it")
         if head.isascii() and not _CONTROL.search(head) and len(head) >= 8:
@@ -100,19 +124,18 @@ def kind_of(path: Path) -> Kind:
                 "failed, repeat it; to train on the text, give the file a name that ends in .txt"
             )
         return Kind.BARE
-    if suffix == ".parquet":
-        return Kind.PARQUET
-    if suffix in JSONL_SUFFIXES:
-        return Kind.JSONL
-    if suffix in TEXT_SUFFIXES:
-        return Kind.TEXT
-    if head.startswith(GZIP_MAGIC):
-        with suppress(zlib.error):
-            head = zlib.decompressobj(31).decompress(head, HEAD_BYTES)
-    elif _CONTROL.search(head) and not head.startswith(tuple(BYTE_ORDER_MARKS)):
+    if re.match(rb"(?s)ARROW1\0\0|\xff{4}...\0", head):
+        return Kind.ARROW
+    if suffix in KIND_BY_SUFFIX:
+        return KIND_BY_SUFFIX[suffix]
+    text = head.decode(encoding_of(head), "replace")
+    # Without a text column, the whole table may be the text that is meant.
+    if suffix in CSV_SUFFIXES and (field != "text" or find_header(text.splitlines(), field)):
+        return Kind.CSV
+    if not packed and _CONTROL.search(head) and not head.startswith(tuple(BYTE_ORDER_MARKS)):
         # Text in UTF-16 with no mark is called text here, to be refused with that cause.
         return Kind.TEXT if _WIDE_ASCII.match(head) else Kind.BARE
-    return Kind.JSONL if _RECORD.match(head.decode(encoding_of(head), "replace")) else Kind.TEXT
+    return Kind.JSONL if _RECORD.match(text) or (not suffix and _ARRAY.match(text)) else Kind.TEXT
 
 
 def encoding_of(head: bytes) -> str:

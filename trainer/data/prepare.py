@@ -18,7 +18,9 @@ from ftsup.protocol.text import count
 from ftsup.trainer.data.documents import PIECE_CHARS, Piece, read_pieces
 from ftsup.trainer.data.files import is_validation
 from ftsup.trainer.data.kinds import SHARD_SUFFIXES
+from ftsup.trainer.data.notices import NO_TEXT, left_out_notices, shown
 from ftsup.trainer.data.shards import llmc_header
+from ftsup.trainer.data.sources import stored_bytes
 from ftsup.trainer.data.stream import Tokens
 from ftsup.trainer.data.tokenizer import END_OF_TEXT, END_OF_TEXT_MARK, encode, load_encoding
 
@@ -43,6 +45,8 @@ class Prepared:
     val_tokens: int = 0
     shards: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    left_out: list[dict[str, str]] = field(default_factory=list)
+    """The `path` and `reason` of each file or folder that was not read."""
 
 
 class Tokeniser:
@@ -65,6 +69,7 @@ class Tokeniser:
         self._bytes_done = 0
         self.documents = 0
         self.literal_marks = 0
+        self.without_text: list[Path] = []
 
     def tokens(self, files: Iterable[Path]) -> Iterator[Tokens]:
         pending: deque[Future[Tokens]] = deque()
@@ -80,7 +85,7 @@ class Tokeniser:
         batch: list[Piece] = []
         size = 0
         for path in files:
-            pieces = read_pieces(path, self._text_field, self._report)
+            pieces, before = read_pieces(path, self._text_field, self._report), self.documents
             for piece in _split_at_marks(pieces) if self._split_at_marks else pieces:
                 self.documents += piece.opens_document
                 self.literal_marks += piece.text.count(END_OF_TEXT_MARK)
@@ -89,7 +94,9 @@ class Tokeniser:
                 if size >= PIECE_CHARS:
                     yield batch
                     batch, size = [], 0
-            self._bytes_done += path.stat().st_size
+            if self.documents == before:
+                self.without_text.append(path)
+            self._bytes_done += stored_bytes(path)
             self._report(0)
         if batch:
             yield batch
@@ -177,7 +184,8 @@ def prepare(
     try:
         for tokens in tokeniser.tokens(val_files):
             val.write(tokens)
-        rest = tokeniser.tokens(path for path in files if path not in val_files)
+        set_aside = set(val_files)
+        rest = tokeniser.tokens(path for path in files if path not in set_aside)
         _write_holding_out(rest, train, val, (val_tokens or 0) if val_files else val_tokens)
         train.close()
         val.close()
@@ -196,7 +204,10 @@ def prepare(
         shutil.rmtree(staging, ignore_errors=True)
     notices = []
     if val_files:
-        notices.append(f"set aside for validation by name: {', '.join(map(str, val_files[:5]))}")
+        more = f" and {len(val_files) - 5:,} more" if len(val_files) > 5 else ""
+        names = ", ".join(map(shown, val_files[:5]))
+        notices.append(f"set aside for validation by name: {names}{more}")
+    notices += left_out_notices(dict.fromkeys(tokeniser.without_text, NO_TEXT))
     if tokeniser.literal_marks:
         notices.append(
             f"{END_OF_TEXT_MARK} occurs {count(tokeniser.literal_marks, 'time')} and was read as "

@@ -3,7 +3,7 @@
 import glob
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,8 +16,10 @@ from ftsup.protocol.train_config import TrainConfig
 from ftsup.supervisor.modal.job import DATA_MOUNT, FINEWEB, PATH_SETTINGS, Options
 from ftsup.supervisor.modal.shelf import blocks_of
 from ftsup.trainer.data.download import TRAIN_SHARDS, shard_names
-from ftsup.trainer.data.files import find_files
+from ftsup.trainer.data.files import find_files, reaches_into_archives
 from ftsup.trainer.data.kinds import kind_of
+from ftsup.trainer.data.notices import LeftOut, left_out_notices
+from ftsup.trainer.data.sources import close_archives, stored_file
 from ftsup.trainer.data.tokenizer import GPT2_VOCAB_SIZE
 from ftsup.trainer.gpt2.recipe import PRESETS, Recipe, fill_defaults
 from ftsup.trainer.gpt2.settings import check_world_size
@@ -33,6 +35,8 @@ class Upload:
     """On the data Volume."""
     files: dict[str, Path]
     bytes: int
+    notices: list[str] = field(default_factory=list)
+    """Name the files that stay behind, which the container cannot know of."""
 
 
 def recipe_of(config: RunConfig) -> Recipe:
@@ -87,10 +91,18 @@ def choose_shards(settings: dict[str, Any], options: Options, recipe: Recipe) ->
 
 
 def _upload(spec: str, is_data: bool) -> tuple[Upload, str]:
+    left_out: LeftOut = {}
     if is_data:
-        paths = find_files(spec)
+        paths = find_files(spec, left_out=left_out)
         for path in paths:
             kind_of(path)
+        close_archives()
+        if reaches_into_archives(spec):
+            raise UsageError(
+                f"{spec} is part of an archive, and only whole files are sent to Modal; give the "
+                "archive, or the shards that `ftsup data prepare` makes of this part"
+            )
+        paths = list(dict.fromkeys(map(stored_file, paths)))
     elif os.path.isdir(spec):
         paths = sorted(path for path in Path(spec).iterdir() if path.is_file())
     else:
@@ -116,4 +128,4 @@ def _upload(spec: str, is_data: bool) -> tuple[Upload, str]:
         # A pattern may have chosen files that a folder's name alone would not.
         within = f"{within}/**/*"
     size = sum(path.stat().st_size for path in paths)
-    return Upload(folder, files, size), f"{DATA_MOUNT}{folder}/{within}"
+    return Upload(folder, files, size, left_out_notices(left_out)), f"{DATA_MOUNT}{folder}/{within}"

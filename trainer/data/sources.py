@@ -1,0 +1,199 @@
+"""Opens a data file, on disk or in an archive, where its path is like `corpus.zip/a/b.txt`."""
+
+import errno
+import functools
+import lzma
+import os
+import re
+import shutil
+import stat
+import tarfile
+import tempfile
+import weakref
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from ftsup.protocol.errors import UsageError
+from ftsup.trainer.data.compression import codec_of, decompressed
+
+HEAD_BYTES = 1 << 14
+ZIP_MAGIC = rb"PK(\x03\x04|\x05\x06\0\0)"
+TAR_MAGIC = rb"(?s).{257}ustar(\x0000|  \x00)"
+MAX_NESTING = 4
+
+
+class Damaged(UsageError):
+    """A file of a known form that is cut off or corrupt."""
+
+
+def stored_file(path: Path) -> Path:
+    """The file on disk: `path` itself, or the outermost archive that holds it."""
+    return path if os.path.lexists(path) else next(filter(os.path.isfile, path.parents), path)
+
+
+def stored_bytes(path: Path) -> int:
+    """For progress: the files in an archive have equal shares of its size."""
+    if (archive := _holder(path)) is None:
+        return path.stat().st_size
+    return stored_bytes(archive.path) // len(archive.entries)
+
+
+def read_head(path: Path) -> bytes:
+    """The first bytes, before any decompression."""
+    with _opened(path, "data") as file:
+        return file.read(HEAD_BYTES)
+
+
+def unpacked_head(path: Path) -> bytes:
+    if not codec_of(path, head := read_head(path)):
+        return head
+    with unpacked(path) as (_, file):
+        return file.read(HEAD_BYTES)
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The file as stored, and its content: the same object unless it is compressed."""
+    codec = codec_of(path, read_head(path))
+    with _opened(path, codec or "data") as raw:
+        yield raw, decompressed(raw, codec) if codec else raw
+
+
+@contextmanager
+def seekable(path: Path) -> Iterator[IO[bytes]]:
+    """The content for a reader that seeks: a temporary copy, unless it lies on disk as it is."""
+    with unpacked(path) as (raw, file):
+        if file is raw and stored_file(path) == path:
+            yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield copy
+
+
+def is_archive(path: Path) -> bool:
+    try:
+        head = unpacked_head(path)
+    except UsageError:
+        return False  # Whatever reads the file names the cause.
+    # Word files and saved tensors are zip archives too.
+    is_zip = re.match(ZIP_MAGIC, head) and path.suffix.lower() in ("", ".zip")
+    return bool(is_zip or re.match(TAR_MAGIC, head))
+
+
+def members(path: Path) -> list[Path]:
+    """The files in an archive."""
+    return list(_archive(path).entries)
+
+
+def close_archives() -> None:
+    """The last few stay open, with their temporary copies, until this is called."""
+    _cached_archive.cache_clear()
+
+
+@contextmanager
+def _opened(path: Path, form: str) -> Iterator[IO[bytes]]:
+    try:
+        if archive := _holder(path):
+            file = archive.open(path)
+        else:
+            file = path.open("rb") if stat.S_ISREG(path.stat().st_mode) else None
+        if file is None:
+            raise UsageError(f"{path} is not a regular file; save the data to one first")
+        with file:
+            yield file
+    except (
+        OSError,
+        EOFError,
+        zlib.error,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+        tarfile.TarError,
+    ) as error:
+        if isinstance(error, OSError) and error.errno:
+            hint = "; set TMPDIR to a folder with room" if error.errno == errno.ENOSPC else ""
+            raise UsageError(f"cannot read {path}: {error.strerror}{hint}") from None
+        if "too much memory" in str(error):
+            raise UsageError(
+                f"{path} needs a larger zstd window than pyarrow allows; unpack it with "
+                "`unzstd --long=31`"
+            ) from None
+        raise Damaged(
+            f"{path} is a truncated or damaged {form} file ({error}); fetch it again"
+        ) from None
+
+
+class _Archive:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entries: dict[Path, Any] = {}
+        with ExitStack() as stack:
+            file = stack.enter_context(seekable(path))
+            try:
+                self._open, listed = _list(file)
+            except (tarfile.TarError, zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+                raise Damaged(
+                    f"{path} is a truncated or damaged archive ({error}); fetch it again"
+                ) from None
+            for name, entry in listed:
+                member = path.joinpath(*(part for part in name.split("/") if part != ".."))
+                if member in self.entries or member == path:
+                    raise UsageError(f"{path} holds {name} twice; unpack it and give the folder")
+                self.entries[member] = entry
+            weakref.finalize(self, stack.pop_all().close)
+
+    def open(self, member: Path) -> IO[bytes] | None:
+        try:
+            file: IO[bytes] | None = self._open(self.entries[member])
+        except (KeyError, RecursionError):
+            return None  # A link to no file in the archive.
+        except RuntimeError:
+            raise UsageError(
+                f"{member} has a password, or a compression that Python lacks; unpack "
+                f"{self.path} and give the folder"
+            ) from None
+        return file
+
+
+def _list(file: IO[bytes]) -> tuple[Any, list[tuple[str, Any]]]:
+    """The function that opens an entry, and each file's name and entry."""
+    is_zip = re.match(ZIP_MAGIC, file.read(8))
+    file.seek(0)
+    if is_zip:
+        archive = zipfile.ZipFile(file)
+        named = [(entry.filename.replace("\\", "/"), entry) for entry in archive.infolist()]
+        return archive.open, [(name, entry) for name, entry in named if not name.endswith("/")]
+    tar = tarfile.TarFile(fileobj=file)
+    listed = [(entry.name, entry) for entry in tar if not entry.isdir()]
+    # tarfile takes a damaged or missing header for the end.
+    file.seek(tar.offset)
+    if set(file.read(1 << 20)) != {0}:
+        raise tarfile.ReadError("its end mark is missing, or more follows it")
+    return tar.extractfile, listed
+
+
+def _holder(path: Path) -> _Archive | None:
+    """The innermost archive that holds `path`."""
+    if (stored := stored_file(path)) == path:
+        return None
+    archive = _archive(stored)
+    while path not in archive.entries:
+        if (inner := next((p for p in path.parents if p in archive.entries), None)) is None:
+            raise UsageError(f"{path} does not exist; check the path")
+        archive = _archive(inner)
+    return archive
+
+
+def _archive(path: Path) -> _Archive:
+    stored = stored_file(path).stat()
+    return _cached_archive(path, (stored.st_ino, stored.st_size, stored.st_ctime_ns))
+
+
+@functools.lru_cache(MAX_NESTING)
+def _cached_archive(path: Path, version: tuple[int, ...]) -> _Archive:
+    return _Archive(path)
