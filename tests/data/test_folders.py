@@ -38,9 +38,15 @@ OTHERS = {
 PACKED = {
     "c.zip": zipped,
     "c.tar": tarred,
+    "old.tar": lambda files: without_magic(tarred(files)),
     "c.tgz": partial(tarred, mode="w:gz"),
     "c.tar.zst": lambda files: zstd(tarred(files)),
 }
+
+
+def without_magic(tar):
+    """The owner's name gets the same bytes, which keeps the header's checksum."""
+    return tar[:257] + bytes(8) + tar[257:265] + tar[273:]
 
 
 def found(spec):

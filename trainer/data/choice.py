@@ -19,7 +19,14 @@ from ftsup.trainer.data.kinds import (
     suffix_of,
 )
 from ftsup.trainer.data.notices import NO_COLUMN, NO_TEXT, LeftOut
-from ftsup.trainer.data.sources import MAX_NESTING, Damaged, is_archive, members, stored_file
+from ftsup.trainer.data.sources import (
+    ARCHIVE_SUFFIXES,
+    MAX_NESTING,
+    Damaged,
+    is_archive,
+    members,
+    stored_file,
+)
 
 HIDDEN = "hidden"
 _OTHER_NAME = "not named like a data file; name it, or use a pattern, to read it"
@@ -27,7 +34,6 @@ _OTHER_NAME = "not named like a data file; name it, or use a pattern, to read it
 _DOCUMENT_SUFFIXES = {*TEXT_SUFFIXES, ".parquet"}
 # These count if the content bears them out. Any other may mark a backup or half a download.
 _POSSIBLE_SUFFIXES = {*KIND_BY_SUFFIX, *CSV_SUFFIXES, ".jsonlines", ".jl", ".pq", ".ipc", ""}
-_ARCHIVE_SUFFIXES = {".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst", ""}
 # As in text8 and WikiText. So many other files have such names that they count only on their own.
 _LAST_RESORT_SUFFIXES = {"", ".raw", ".tokens"}
 # What lies beside the data in a data set's folder. A cache-*.arrow repeats the data's rows.
@@ -100,14 +106,14 @@ def _why_not(path: Path, field: str, depth: int) -> str | None:
     suffix, compressed = plain_suffix(path), plain_name(path) != path
     if _PAPERWORK.match(path.name):
         return "named like a README, a licence or a data set's own metadata"
-    if suffix in _DOCUMENT_SUFFIXES | _ARCHIVE_SUFFIXES and is_archive(path):
+    if suffix in _DOCUMENT_SUFFIXES | ARCHIVE_SUFFIXES and is_archive(path):
         return None if depth < MAX_NESTING else "archives are nested too deep; unpack them"
     # JSON is as often a description of the data as the data.
     may_describe = suffix == ".json" and (_METADATA.match(path.name) or not _is_plain(path))
     if suffix in _DOCUMENT_SUFFIXES and not may_describe:
         return None
     is_numbered = compressed and suffix[1:2].isdigit()
-    if suffix not in _POSSIBLE_SUFFIXES | _ARCHIVE_SUFFIXES and not is_numbered:
+    if suffix not in _POSSIBLE_SUFFIXES | ARCHIVE_SUFFIXES and not is_numbered:
         return _OTHER_NAME
     kind = kind_of(path, field)
     if kind is Kind.TEXT and suffix in CSV_SUFFIXES:

@@ -4,12 +4,12 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 from ftsup.protocol.errors import UsageError
 from ftsup.trainer.data.kinds import Kind, encoding_of, kind_of
 from ftsup.trainer.data.records import Texts, csv_texts, json_texts, table_texts
-from ftsup.trainer.data.sources import seekable, stored_bytes, unpacked, unpacked_head
+from ftsup.trainer.data.sources import seekable, stored_bytes, unpacked
 
 PIECE_CHARS = 1 << 18
 MAX_PIECE_CHARS = 1 << 20
@@ -49,9 +49,9 @@ def read_pieces(
             yield piece
 
 
-def _decoded(path: Path, file: IO[bytes], kind: Kind, field: str) -> Iterator[Piece]:
+def _decoded(path: Path, file: Any, kind: Kind, field: str) -> Iterator[Piece]:
     """Without the byte order mark. Only CSV's reader needs the line ends as they are."""
-    encoding = encoding_of(unpacked_head(path))
+    encoding = encoding_of(file.peek(4))
     # Bad bytes are let through here and found by `_checked`, which knows their line.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
     with io.TextIOWrapper(file, encoding, errors, "" if kind is Kind.CSV else None) as text:

@@ -30,7 +30,7 @@ GZIP_MAGIC = b"\x1f\x8b\x08"
 
 _UNREADABLE = {
     ZIP_MAGIC: "a zip archive (or a .npz, .pt or .docx file); name it .zip, or save it as text",
-    TAR_MAGIC: "a tar archive; give it on its own",
+    TAR_MAGIC: "a tar archive; name it .tar",
     rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07": "a 7z or RAR archive; unpack it and give the folder",
     rb"\x28\xb5\x2f\xfd|\xfd7zXZ\x00|BZh91AY&SY": "compressed; unpack it first",
     rb"SQLite format 3\x00|\x89HDF\r\n|Obj\x01.\x16avro": "a database; export it as JSON Lines",

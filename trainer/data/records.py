@@ -119,7 +119,12 @@ def table_texts(
                     else:  # A struct may hold the field once more.
                         yield from _texts_in(value, field, where)
             on_read(share)
-    except (pyarrow.ArrowException, UnicodeError) as error:
+    except MemoryError:
+        raise UsageError(
+            f"{path} is damaged, or a batch in it is too large for memory; fetch it again, or "
+            "write it in smaller batches"
+        ) from None
+    except (pyarrow.ArrowException, UnicodeError, OverflowError) as error:
         raise Damaged(f"{path} is truncated or damaged ({error}); fetch it again") from None
 
 

@@ -18,11 +18,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from ftsup.protocol.errors import UsageError
-from ftsup.trainer.data.compression import codec_of, decompressed
+from ftsup.trainer.data.compression import COMPRESSED_SUFFIXES, codec_of, decompressed
 
 HEAD_BYTES = 1 << 14
 ZIP_MAGIC = rb"PK(\x03\x04|\x05\x06\0\0)"
 TAR_MAGIC = rb"(?s).{257}ustar(\x0000|  \x00)"
+# By name, since Word files and saved tensors are zip archives too.
+ARCHIVE_SUFFIXES = {".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst", ""}
 MAX_NESTING = 4
 
 
@@ -77,13 +79,15 @@ def seekable(path: Path) -> Iterator[IO[bytes]]:
 
 
 def is_archive(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    if suffix not in ARCHIVE_SUFFIXES and suffix not in COMPRESSED_SUFFIXES:
+        return False
     try:
         head = unpacked_head(path)
     except UsageError:
         return False  # Whatever reads the file names the cause.
-    # Word files and saved tensors are zip archives too.
-    is_zip = re.match(ZIP_MAGIC, head) and path.suffix.lower() in ("", ".zip")
-    return bool(is_zip or re.match(TAR_MAGIC, head))
+    is_old_tar = ".tar" in path.suffixes and b"\0" in head[:100]  # It has no magic number.
+    return bool(re.match(ZIP_MAGIC, head) or re.match(TAR_MAGIC, head) or is_old_tar)
 
 
 def members(path: Path) -> list[Path]:
