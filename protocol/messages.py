@@ -110,6 +110,12 @@ class LoopEnded(Message):
     """False if it ended because the supervisor asked it to stop."""
 
 
+class Leaving(Message):
+    """The script leaves of its own accord. The rank waits for `Heard`, since it may exit next."""
+
+    what: Literal["loop", "script"]
+
+
 class Logged(Message):
     """Values logged outside any step."""
 
@@ -190,6 +196,7 @@ AnyMessage = (
     | StepDone
     | Restored
     | LoopEnded
+    | Leaving
     | Logged
     | PartWritten
     | Failed
@@ -242,6 +249,10 @@ class Fire(Command):
     """The answer to `FaultDue`: the injection is on record."""
 
 
+class Heard(Command):
+    """The answer to `Leaving`."""
+
+
 class SaveSoon(Command):
     """Take a snapshot, or write a checkpoint, at the next step that the ranks can agree on."""
 
@@ -256,4 +267,4 @@ class Examine(Command):
     """Also write the stacks and the whole flight recorder beside the rank's log."""
 
 
-AnyCommand = Promote | Restore | Arm | Fire | SaveSoon | StopSoon | Examine
+AnyCommand = Promote | Restore | Arm | Fire | Heard | SaveSoon | StopSoon | Examine

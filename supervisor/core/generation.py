@@ -12,6 +12,8 @@ class RankView:
     rank: int
     pid: int | None = None
     greeted: bool = False
+    script_pid: int | None = None
+    """Of its Python process, which under a wrapper is not `pid`."""
     heard_at: float | None = None
     beat: msg.Heartbeat | None = None
     phase_at: float = 0.0
@@ -26,10 +28,27 @@ class RankView:
     exit_code: int | None = None
     left_at: float | None = None
     """When its script returned or its process ended, without an error."""
+    left_loop: bool = False
+    # These three are only for a script under a wrapper.
+    script_returned: bool = False
+    script_exited_at: float | None = None
+    script_code: int | None = None
+
+    def greet(self, pid: int) -> None:
+        if self.script_pid not in (None, pid):
+            # A wrapper can run one Python program after another.
+            self.beat = self.script_exited_at = self.script_code = None
+            self.left_loop = self.script_returned = False
+        self.greeted, self.script_pid = True, pid
 
     @property
     def phase(self) -> str | None:
         return self.beat.phase if self.beat and self.exit_code is None else None
+
+    @property
+    def has_stopped(self) -> bool:
+        """It has left its loop because it was asked to."""
+        return self.loop_ended is not None and not self.loop_ended.finished
 
     @property
     def is_waiting(self) -> bool:

@@ -56,6 +56,17 @@ class RankExited:
 
 
 @dataclass(frozen=True)
+class ScriptExited:
+    """The Python process that a rank's wrapper had started."""
+
+    generation: int
+    rank: int
+    code: int | None
+    """None where the system does not tell."""
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
 class GenerationGone:
     """After `Kill`: none of its processes, or their descendants, can run again."""
 
@@ -210,6 +221,7 @@ Input = (
     | Spawned
     | GenerationBroken
     | RankExited
+    | ScriptExited
     | GenerationGone
     | Probed
     | StacksRead

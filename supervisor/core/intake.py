@@ -59,6 +59,8 @@ class Intake:
             return False
         if isinstance(message, msg.Hello):
             self._out.emit(do.Send(generation.number, view.rank, self._promote))
+        elif isinstance(message, msg.Leaving):
+            self._out.emit(do.Send(generation.number, view.rank, msg.Heard()))
         elif isinstance(message, msg.TorchImported):
             self._standby.note_imports(generation)
         live.hear(view, message)
@@ -76,6 +78,9 @@ class Intake:
                 self._broken(happened)
             case inputs.RankExited():
                 self._exited(happened)
+            case inputs.ScriptExited():
+                if live := self._live(happened.generation):
+                    live.note_script_exit(live.generation.ranks[happened.rank], happened)
             case inputs.GenerationGone():
                 self._standby.dying.discard(happened.generation)
                 if (live := self._live(happened.generation)) and live.condemned:
@@ -138,7 +143,7 @@ class Intake:
 def _remember(view: RankView, message: msg.AnyMessage) -> None:
     match message:
         case msg.Hello():
-            view.greeted = True
+            view.greet(message.pid)
         case msg.TorchImported():
             view.imported = message
         case msg.Ready():
@@ -147,5 +152,9 @@ def _remember(view: RankView, message: msg.AnyMessage) -> None:
             view.restored = message
         case msg.LoopEnded():
             view.loop_ended = message
+        case msg.Leaving(what="loop"):
+            view.left_loop = True
+        case msg.Leaving():
+            view.script_returned = True
         case msg.Failed() if view.failed is None:
             view.failed = message

@@ -10,12 +10,15 @@ from dataclasses import dataclass, field
 from ftsup.protocol import events as ev
 from ftsup.protocol import messages as msg
 from ftsup.protocol.config import RunConfig
+from ftsup.protocol.errors import EXIT_STOPPED
+from ftsup.protocol.launch import STOP_SIGNALS
+from ftsup.supervisor.core import departures
 from ftsup.supervisor.core import finding as findings
 from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.core.cautions import Cautions
 from ftsup.supervisor.core.finding import Finding
 from ftsup.supervisor.core.generation import Generation, RankView
-from ftsup.supervisor.core.inputs import RankExited, RestorePoint
+from ftsup.supervisor.core.inputs import RankExited, RestorePoint, ScriptExited
 from ftsup.supervisor.core.inquiry import Inquiry
 from ftsup.supervisor.core.ledger import Ledger
 from ftsup.supervisor.core.policy import Policy
@@ -65,7 +68,7 @@ class Live:
         self._non_finite: tuple[int, float, float] | None = None
         self._non_finite_tensor: str | None = None
         self._signalled: tuple[Finding, float] | None = None
-        self._minds_signals = True
+        self._stopping = False
         self._deserted_at: float | None = None
         self._in_phase = False
         self._step_ended_at = 0.0
@@ -91,9 +94,13 @@ class Live:
     @property
     def has_exited(self) -> bool:
         """Not while a verdict on it is still to come."""
-        if self._inquiry is not None and self._inquiry.has_lost_ranks:
+        ranks = self.generation.ranks
+        if any(view.exit_code is None for view in ranks):
             return False
-        return all(view.exit_code is not None for view in self.generation.ranks)
+        if self._stopping:
+            return not any(map(self._outlives_its_wrapper, ranks))
+        died_of_signal = self._signalled is not None and any(view.exit_code for view in ranks)
+        return not (died_of_signal or (self._inquiry and self._inquiry.has_lost_ranks))
 
     @property
     def has_done_its_work(self) -> bool:
@@ -150,11 +157,8 @@ class Live:
                     self._enter_loop(message.step)
             case msg.Failed():
                 self._failed(view, message)
-            case msg.Signalled() if self._signalled is None and self._minds_signals:
-                name = findings.signal_name(message.signal)
-                evidence = f"rank {view.rank} alone was sent {name}"
-                found = Finding("crash", "outside_signal", view.rank, evidence, self._out.now)
-                self._signalled = found, self._out.awake
+            case msg.Signalled():
+                self._note_signal(view, message.signal)
             case msg.Evidence():
                 self._evidence(view, message)
 
@@ -188,17 +192,44 @@ class Live:
 
     def note_exit(self, view: RankView, exited: RankExited) -> None:
         self.generation.in_phase.discard(view.rank)
-        if exited.code == 0 and view.left_at is None:
-            view.left_at = self._out.awake
-        if self.condemned or exited.code == 0 or view.failed:
+        is_clean = exited.code == 0 or (view.has_stopped and exited.code == EXIT_STOPPED)
+        if is_clean and not view.failed:
+            if found := self._vanished(view):
+                self._crashed(view, found)
+                return
+            if view.left_at is None:
+                view.left_at = self._out.awake
+        if self.condemned or is_clean or view.failed:
             self._note_progress()
+        elif self._outlives_its_wrapper(view) and (self._stopping or -exited.code in STOP_SIGNALS):
+            # A shell dies of the signal at once, while the script may go on to save.
+            self._note_signal(view, -exited.code)
         elif view.left_at is not None:
             # Its script had returned, so there is nothing for a restart to do.
-            if exited.code != 0:
-                found = findings.from_exit(exited, self._out.now, False)
-                self._out.warn(f"after its script had ended, {found.evidence}")
+            found = findings.from_exit(exited, self._out.now, False)
+            self._out.warn(f"after its script had ended, {found.evidence}")
         else:
             self._crashed(view, findings.from_exit(exited, self._out.now, self._at_first_start))
+
+    def note_script_exit(self, view: RankView, exited: ScriptExited) -> None:
+        """A wrapper may hide that Python has failed, or go on for long after it."""
+        view.script_exited_at, view.script_code = self._out.awake, exited.code
+        self.generation.in_phase.discard(view.rank)
+        if self.condemned or view.failed or view.has_stopped:
+            return
+        if exited.code is None and view.left_loop and not (view.script_returned or self._stopping):
+            self._out.warn(
+                f"rank {view.rank}'s Python process vanished after job.steps(), so the rest of "
+                "its script may not have run; with `set -o pipefail` its wrapper would tell"
+            )
+        if not exited.code:
+            return
+        as_rank = RankExited(exited.generation, view.rank, exited.code, exited.out_of_memory)
+        found = findings.from_exit(as_rank, self._out.now, self._at_first_start)
+        if view.script_returned and exited.code < 0:
+            self._out.warn(f"after its script had ended, {found.evidence}")
+        else:
+            self._crashed(view, found)
 
     def note_stacks(self, stacks: dict[int, str]) -> None:
         inquiry, self._inquiry = self._inquiry, None
@@ -213,7 +244,7 @@ class Live:
 
     def forget_signals(self) -> None:
         """The job is stopping anyway, so a signal to a rank was most likely meant for all."""
-        self._signalled, self._minds_signals = None, False
+        self._signalled, self._stopping = None, True
 
     def tick(self) -> None:
         parts, awake = self._parts, self._out.awake
@@ -237,7 +268,35 @@ class Live:
             request, since = next(parts.requests), parts.watch.progress_t
             self._inquiry = Inquiry(request, self.generation, verdict, self.step, since, self._out)
         else:
+            self._look_for_vanished_scripts()
             self._look_for_early_exit()
+
+    def _note_signal(self, view: RankView, number: int) -> None:
+        if self._signalled is None and not self._stopping:
+            evidence = f"rank {view.rank} alone was sent {findings.signal_name(number)}"
+            found = Finding("crash", "outside_signal", view.rank, evidence, self._out.now)
+            self._signalled = found, self._out.awake
+
+    def _outlives_its_wrapper(self, view: RankView) -> bool:
+        is_wrapped = self._parts.config.no_python and view.script_pid not in (None, view.pid)
+        return is_wrapped and view.script_exited_at is None and not view.script_returned
+
+    def _vanished(self, view: RankView) -> Finding | None:
+        parts = self._parts
+        # A program that has never joined the job cannot be expected to say that it leaves.
+        is_wrapped = parts.config.no_python and view.script_pid != view.pid
+        is_wrapped &= view.greeted or parts.watch.ever_progressed
+        if self.condemned or self._stopping:
+            return None
+        return departures.vanished(view, is_wrapped, self.in_loop, self._out.now)
+
+    def _look_for_vanished_scripts(self) -> None:
+        if self._parts.config.no_python:
+            for view in self.generation.ranks:
+                ended_at = view.script_exited_at
+                due = ended_at is not None and self._out.awake - ended_at > departures.LAST_WORDS_S
+                if due and not view.failed and (found := self._vanished(view)):
+                    self._found(found)
 
     def _follow(self, inquiry: Inquiry) -> None:
         inquiry.tick()
@@ -324,7 +383,7 @@ class Live:
         self._found(self._parts.ledger.explain_non_finite(step, size, since, tensor))
 
     def _failed(self, view: RankView, failed: msg.Failed) -> None:
-        if view.loop_ended is not None and not view.loop_ended.finished:
+        if view.has_stopped:
             view.left_at = self._out.awake
         elif failed.category != "peer":
             self._crashed(view, findings.from_exception(view.rank, failed, self._at_first_start))
@@ -342,6 +401,10 @@ class Live:
         ranks = self.generation.ranks
         left = [view for view in ranks if view.left_at is not None]
         waiting = [view.rank for view in ranks if view.is_waiting] if left else []
+        if left and self.generation.uses_api and not any(view.greeted for view in left):
+            # The others have called ftsup.init(), which cannot return without this one.
+            joining = not self.generation.collectives
+            waiting = [view.rank for view in ranks if joining and view.left_at is None]
         if not waiting or len(left) + len(waiting) < len(ranks):
             self._deserted_at = None
         elif self._deserted_at is None:

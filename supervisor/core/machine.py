@@ -270,7 +270,10 @@ class Machine:
             )
 
     def _request_stop(self, request: inputs.StopRequested) -> None:
-        self._ender.request_stop(request, self.live if self.stage is Stage.RUNNING else None)
+        running = self.live if self.stage is Stage.RUNNING else None
+        if running is not None:
+            running.forget_signals()
+        self._ender.request_stop(request, running)
 
     def _kill(self, live: Live) -> bool:
         live.condemned = True

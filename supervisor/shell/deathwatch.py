@@ -12,12 +12,11 @@ from contextlib import suppress
 from functools import partial
 
 from ftsup.supervisor.shell.loop import Loop
-from ftsup.supervisor.shell.probe import stat_fields
+from ftsup.supervisor.shell.probe import EXIT_CODE_FIELD, stat_fields
 
 _PIDFD_THREAD = os.O_EXCL
 # The thread that ends last does the clearing, so one is not enough.
 _THREADS_WATCHED = 2
-_EXIT_CODE_FIELD = 49
 _STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -57,7 +56,7 @@ def _fatal_signal(pid: int) -> int | None:
     """None where only a thread has ended, or the process is exiting by its own choice."""
     try:
         fields = stat_fields(pid)
-        status = int(fields[_EXIT_CODE_FIELD])
+        status = int(fields[EXIT_CODE_FIELD])
     except (OSError, ValueError, IndexError):
         return None
     # While a process is stopped, that field holds the signal that stopped it.

@@ -22,6 +22,7 @@ from ftsup.supervisor.shell.lineage import send_signal, signal_group
 from ftsup.supervisor.shell.probe import Prober, read_stacks
 from ftsup.supervisor.shell.rank_logs import RankLogs
 from ftsup.supervisor.shell.sockets import Sockets
+from ftsup.supervisor.shell.wrapped import ScriptWatch
 
 BUILTIN_TRAINER = "ftsup.trainer.gpt2"
 _HELPER_MODULES = ["ftsup.trainer.processes.store", "ftsup.trainer.processes.writer"]
@@ -74,6 +75,7 @@ class Generations:
         self._cold = Launcher(context.children, job_environment, cwd, context.memory.handle.fd)
         self._all: dict[int, Processes] = {}
         self._deaths = DeathWatch(context.loop)
+        self._scripts = ScriptWatch(context.loop)
         self.logs = RankLogs(config, context.run, context.host)
         self._kills_seen = out_of_memory_kills()
         modules = _HELPER_MODULES + (_RANK_MODULES + _BUILTIN_MODULES if config.builtin else [])
@@ -127,8 +129,16 @@ class Generations:
             # Only ever signal a process that we started, whatever a message claims.
             if pid and os.getsid(pid) == processes.pids.get(rank):
                 processes.agents[rank] = pid
-                if pid == processes.pids[rank] and processes.size <= _MOST_RANKS_WATCHED:
+                if pid != processes.pids[rank]:
+                    self._scripts.add(pid, partial(self._script_exited, generation, rank))
+                elif processes.size <= _MOST_RANKS_WATCHED:
                     self._deaths.add(pid, partial(self._report_exit, generation, rank))
+
+    def _script_exited(self, number: int, rank: int, code: int | None) -> None:
+        if processes := self._all.get(number):
+            processes.agents.pop(rank, None)
+            for_memory = code == -signal.SIGKILL and out_of_memory_kills() > self._kills_seen
+            self._context.feed(inputs.ScriptExited(number, rank, code, for_memory))
 
     def spawn(self, order: do.Spawn) -> None:
         context, number = self._context, order.generation
@@ -231,7 +241,7 @@ class Generations:
     def _rank_exited(self, number: int, rank: int, code: int) -> None:
         processes = self._all[number]
         self._deaths.remove(processes.pids.pop(rank))
-        processes.agents.pop(rank, None)
+        self._scripts.look(processes.agents.pop(rank, None))
         processes.ended_at[rank] = time.monotonic()
         self._report_exit(number, rank, code)
         self._check_gone(number)

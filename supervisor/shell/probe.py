@@ -17,6 +17,8 @@ _STACK_BYTES = 32_000
 # Probes further apart than this belong to different silences.
 _SAME_SILENCE_S = 0.5
 _STOPPED, _IN_DISK_SLEEP = b"T", b"D"
+EXIT_CODE_FIELD = 49
+"""Of `stat_fields`."""
 
 
 class Prober:

@@ -3,6 +3,7 @@
 It only reports. No verdict depends on it, since a stuck rank may stop this thread too.
 """
 
+import atexit
 import faulthandler
 import itertools
 import os
@@ -14,6 +15,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import TracebackType
+from typing import TypeVar
 
 from ftsup.protocol import messages as msg
 from ftsup.protocol.launch import STACK_SIGNAL, RankRole
@@ -28,6 +31,9 @@ from ftsup.trainer.runtime.mailbox import Mailbox
 # Heartbeats for which a rank may sit in destroy_process_group with an exception on its way.
 _BEATS_IN_TEARDOWN = 3
 _BEATS_PER_SLOW_READING = 10
+_HEARD_TIMEOUT_S = 2.0
+
+T = TypeVar("T")
 
 current: "Agent | None" = None
 
@@ -61,12 +67,15 @@ class Agent:
         self._memory_bytes = 0
         self._beats_in_teardown = 0
         self._failed = False
+        self._heard = threading.Event()
         self._stack_fd: int | None = None
         with suppress(OSError):
             stack_file = self.run.rank_stack(role.generation, role.rank)
             self._stack_fd = os.open(stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             faulthandler.register(STACK_SIGNAL, self._stack_fd, all_threads=True)
         threading.Thread(target=self._serve, name="ftsup-agent", daemon=True).start()
+        if role.no_python:
+            self._report_the_scripts_end()
 
     def now(self) -> float:
         return time.monotonic() + self.role.clock_offset
@@ -97,6 +106,43 @@ class Agent:
         if not self._failed:
             self._failed = True
             self.link.send(describe_failure(error, self.now()))
+
+    def follow_loop(self, steps: Iterator[T]) -> Iterator[T]:
+        """Tells `break` from a process that ends in the middle of a step."""
+        try:
+            yield from steps
+        finally:
+            self._say(msg.Leaving("loop"))
+
+    def _say(self, leaving: msg.Leaving) -> None:
+        # Late in the interpreter's exit no thread is left to take the answer.
+        if self.link.in_rank and not sys.is_finalizing():
+            self._heard.clear()
+            self.link.send(leaving)
+            self._heard.wait(_HEARD_TIMEOUT_S)
+
+    def _report_the_scripts_end(self) -> None:
+        """Under a wrapper no code of ours surrounds the script, and its exit code may be lost."""
+        earlier_hook = sys.excepthook
+
+        def hook(
+            kind: type[BaseException], error: BaseException, frames: TracebackType | None
+        ) -> None:
+            try:
+                earlier_hook(kind, error, frames)
+            finally:
+                # Scripts call the hook too, to print an exception that they go on after.
+                if getattr(sys, "last_value", None) is error:
+                    self.report_failure(error)
+
+        def at_exit() -> None:
+            # The script may have put a hook of its own in the place of ours.
+            if (error := getattr(sys, "last_value", None)) is not None:
+                self.report_failure(error)
+            self._say(msg.Leaving("script"))
+
+        sys.excepthook = hook
+        atexit.register(at_exit)
 
     def _send_status(self) -> None:
         with self._status_lock:
@@ -150,6 +196,8 @@ class Agent:
                 self.injector.arm(command.faults)
             case msg.Fire():
                 self.injector.recorded.set()
+            case msg.Heard():
+                self._heard.set()
             case msg.Examine():
                 self._give_evidence(command)
 

@@ -158,7 +158,8 @@ class Job:
             first = int(start)
         if self._loop is None or self._order is None:
             return self._unsupervised_steps(first, n)
-        steps = self._loop.run(first, n, self._order, self._reports)
+        assert self._agent is not None
+        steps = self._agent.follow_loop(self._loop.run(first, n, self._order, self._reports))
         return steps if self._drill is None else self._drill.follow(steps)
 
     def log(self, **values: Any) -> None:
