@@ -104,6 +104,8 @@ class TrainingStarted(Event):
     """None for a script that reports no steps."""
     source: str
     """`memory`, `peer`, `disk` or `start`."""
+    assumed: bool = False
+    """The script has shown no sign of its start, so `t` is only when ftsup stopped waiting."""
 
 
 class Step(Event):

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from ftsup.protocol import events as ev
 from ftsup.protocol.incident import SYMPTOMS, Incident
 from ftsup.protocol.record import RunRecord, Series
+from ftsup.protocol.redo import Conditions
 from ftsup.protocol.timeline import Timeline
 
 __all__ = ["Incident", "RunState", "Series"]
@@ -83,11 +84,43 @@ class RunState(RunRecord):
             self._furthest_step = step + 1
             if self._retries_spent and self.started is not None and self.activity == "training":
                 self.retries_left, self._retries_spent = self._full_retries(self.started), False
+        if self._redo.undone:
+            self._compare(event)
         if self._recovering:
             self._settle()
         if self._unexplained and len(self.step_ends) >= _HARMLESS_AFTER_STEPS:
             since = self.step_ends[-_HARMLESS_AFTER_STEPS]
             self._unexplained = [i for i in self._unexplained if i.t >= since or i.kind == "slow"]
+
+    def _compare(self, event: ev.Step) -> None:
+        if mismatch := self._redo.compare(event.step, event.loss):
+            self.mismatches.append(mismatch)
+        if not self._redo.undone:
+            self._judge_redo(mismatched=mismatch is not None)
+
+    def _judge_redo(self, mismatched: bool = False) -> None:
+        """At the end of a comparison, or where another fault cuts it short."""
+        if mismatched or self._redo.matched:
+            for incident in self._redoing:
+                incident.exact = not mismatched
+        if self._redo.matched or not self._redo.undone:
+            self._redoing = []
+        self._redo.matched = 0
+
+    def _undo_for(self, incidents: list[Incident], step: int) -> None:
+        """Roll back. How the steps then come out says whether these recoveries are exact."""
+        self._judge_redo()
+        self._roll_back(step)
+        if self._redo.undone:
+            self._redoing += [each for each in incidents if each.exact is None]
+
+    def _conditions(self) -> Conditions:
+        assert self.started is not None
+        started, train = self.started, self.started.settings.get("train")
+        # The built-in trainer may lower its learning rate after a rollback.
+        rewarms = isinstance(train, dict) and bool(train.get("rewarm_steps"))
+        job = started.job, train, self.total_steps, self.last_rollback if rewarms else None
+        return Conditions(self.world_size, (started.device, started.device_name, *job))
 
     def _add_metrics(self, step: int, metrics: dict[str, float | None]) -> None:
         for name, value in metrics.items():
@@ -106,6 +139,7 @@ class RunState(RunRecord):
             case ev.IncidentOpened():
                 self._incident_opened(event)
             case ev.RestoreStarted():
+                self._take_back_start()
                 self.activity = "restoring"
                 if self._recovering:
                     self.timeline.switch("restore")
@@ -148,6 +182,7 @@ class RunState(RunRecord):
                 self.last_rollback = event.step
             case ev.BatchSkipped():
                 self.skipped_steps.append(event.step)
+                self._redo.spoil(event.step)
             case ev.DeviceEvicted():
                 self.evictions.append(event)
             case ev.HostJoined() | ev.HostLeft():
@@ -158,6 +193,10 @@ class RunState(RunRecord):
             case ev.CheckpointCommitted():
                 self.commits.append(event)
                 self.checkpoints[event.step] = event
+                self.checkpoint_failures, self.checkpoint_error = 0, None
+            case ev.CheckpointFailed():
+                self.checkpoint_failures += 1
+                self.checkpoint_error = event.error
             case ev.CheckpointDurable():
                 self.durable = event
             case ev.CheckpointRemoved():
@@ -182,7 +221,7 @@ class RunState(RunRecord):
         self.advance(event.t)
         self.timeline.switch("startup")
         self.generation = self.described = self.standby = self.snapshot = self.sample = None
-        self.limits = {}
+        self.limits, self.checkpoint_failures, self.checkpoint_error = {}, 0, None
         self._last_coordinator, self.hosts = next(iter(self.hosts), None), {}
         self.retries_left = self._full_retries(event)
         self._note_size()
@@ -216,8 +255,12 @@ class RunState(RunRecord):
                 incident.hosts_added = tuple(dict.fromkeys([*incident.hosts_added, *added]))
 
     def _run_ended(self, event: ev.RunEnded) -> None:
+        self._judge_redo()
         if event.step is not None and event.step < self.step:
-            self._roll_back(event.step)
+            self._undo_for([each for each in (*self._recovering, self._payer) if each], event.step)
+        elif event.step is None and event.state == "finished":
+            # ftsup holds no state of this script, so running it again is no resume.
+            self._redo.spoil(0)
         # The checkpoint can hold a last step whose report was lost with its rank.
         self.step = self.step if event.step is None else event.step
         self._leave_training("ended", "downtime")
@@ -249,6 +292,8 @@ class RunState(RunRecord):
         if not event.lost_supervisor:
             self._charge()
         self._payer, self._retries_spent = incident, True
+        if event.kind in ("nan", "spike"):
+            self._redo.spoil(event.step or 0)
         self._unexplained.clear()
         if event.retries_left is not None:
             self.retries_left = event.retries_left
@@ -264,9 +309,10 @@ class RunState(RunRecord):
             self._leave_training("ending", "shutdown")
 
     def _training_started(self, event: ev.TrainingStarted) -> None:
-        for incident in self._recovering:
-            if incident.restored_t is not None:
-                continue
+        self._take_back_start()
+        restored = [each for each in self._recovering if each.restored_t is None]
+        for incident in restored:
+            incident.timed = not event.assumed
             if incident.restarted_t is None:
                 incident.restarted_t = event.t
             incident.restored_t, incident.restored_from = event.t, event.source
@@ -275,11 +321,41 @@ class RunState(RunRecord):
                 incident.steps_redone = incident.steps_done - event.step
         if event.step is not None:
             self.reports_steps = True
-            self._roll_back(event.step)
+            self._undo_for(restored, event.step)
             self.step = event.step
+            self._note_restored(event.step, event.source)
+        else:
+            self._bucket_before_start, self._ended_by_start = self.timeline.bucket, restored
+        if event.assumed:
+            self.timeline.relabel(self._generation_t(), ("startup", "restart"), "productive")
         self.activity = "training"
         self.timeline.switch("productive")
         self._settle(finished=event.step is None)
+
+    def _note_restored(self, step: int, source: str) -> None:
+        if self.started is not None:
+            self._redo.run_under(self._conditions(), step)
+        if source not in ("memory", "peer"):
+            # Had memory held a snapshot that was of any use, the state would have come from it.
+            self.snapshot = None
+        elif self.snapshot is None or self.snapshot[0] != step:
+            self.snapshot = step, self._last_step_end()
+
+    def _take_back_start(self) -> None:
+        """A script that was taken to be running turns out to have been starting until now."""
+        if (bucket := self._bucket_before_start) is None:
+            return
+        self.timeline.relabel(self._generation_t(), ("productive", "other_phases"), bucket)
+        self.timeline.switch(bucket)
+        for incident in self._ended_by_start:
+            incident.restarted_t = incident.restored_t = incident.recovered_t = None
+            incident.restored_from, incident.timed = None, True
+            self._recovering.append(incident)
+            self._payer = incident
+        self._bucket_before_start, self._ended_by_start = None, []
+
+    def _generation_t(self) -> float:
+        return self.generation.t if self.generation else self.timeline.end
 
     def _settle(self, finished: bool = False) -> None:
         """Close the incidents whose interrupted step is done, or that have none left to do."""
@@ -303,12 +379,14 @@ class RunState(RunRecord):
             unfinished = "shutdown" if bucket == "shutdown" else "lost_work"
             self.timeline.relabel(self._last_step_end(), ("productive",), unfinished)
         self.activity, self.phase = activity, None
+        self._bucket_before_start, self._ended_by_start = None, []
         self.timeline.switch(bucket)
 
     def _last_step_end(self) -> float:
         return self.step_ends[-1] if self.step_ends else self.timeline.start
 
     def _roll_back(self, step: int) -> None:
+        self._redo.undo(self.losses.steps, self.losses.values, step)
         self.losses.cut(step)
         keep = len(self.losses.steps)
         self.rows_intact = min(self.rows_intact, keep)

@@ -21,7 +21,10 @@ MIN_BYTES = 1 << 19
 
 _SAMPLE_BYTES = 1 << 16
 _HEAD = struct.Struct("<16sQQQ")
-_FOLD_MODULES = ("events", "eventlog", "fold", "foldcache", "incident", "record", "timeline")
+_FOLD_MODULES = (
+    *("events", "eventlog", "fold", "foldcache"),
+    *("incident", "record", "redo", "timeline"),
+)
 _CLASSES = {
     "array.array",
     "array._array_reconstructor",
@@ -29,6 +32,10 @@ _CLASSES = {
     "ftsup.protocol.fold.RunState",
     "ftsup.protocol.foldcache.Entry",
     "ftsup.protocol.record.Series",
+    "ftsup.protocol.redo.Conditions",
+    "ftsup.protocol.redo.Mismatch",
+    "ftsup.protocol.redo.Redo",
+    "ftsup.protocol.redo.Stretch",
     "ftsup.protocol.incident.Incident",
     "ftsup.protocol.timeline.Timeline",
 }

@@ -48,6 +48,21 @@ class Incident:
     """The host of a lost supervisor, if that had a job on several."""
     hosts_added: tuple[str, ...] = ()
     """Those that run ranks after it, and did not before."""
+    exact: bool | None = None
+    """Whether the redone steps had the losses of the first time. None if none could be compared."""
+    timed: bool = True
+    """False if nothing showed when the script was running again. `recovered_t` is then a guess."""
+
+    @property
+    def recover_s(self) -> float | None:
+        if self.recovered_t is None or not self.timed:
+            return None
+        return self.recovered_t - self.fault_t
+
+    @property
+    def restored_itself(self) -> bool:
+        """The script reports no steps, so what it restored and redid is not known."""
+        return self.restored_t is not None and self.steps_redone is None
 
     @property
     def step(self) -> int | None:
@@ -64,9 +79,9 @@ class Incident:
         return max(self.steps_done, 0 if self.opened.step is None else self.opened.step + 1)
 
     def phases(self, now: float) -> list[tuple[str, float]]:
-        """Seconds of detect, restart, restore and redo, as far as they have come by `now`."""
+        """Seconds of detect, restart, restore and redo, as far as they are measured by `now`."""
         result = [("detect", self.opened.t - self.fault_t)]
-        if self.opened.action != "restart":
+        if self.opened.action != "restart" or not self.timed:
             return result
         if self.abandoned_t is not None:
             now = self.abandoned_t
@@ -74,7 +89,7 @@ class Incident:
         ends = {"restart": self.restarted_t, "restore": self.restored_t, "redo": self.recovered_t}
         for name, end in ends.items():
             result.append((name, max((now if end is None else end) - start, 0.0)))
-            if end is None:
+            if end is None or self.restored_itself:
                 break
             start = end
         return result

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.incident import Incident
+from ftsup.protocol.redo import Mismatch, Redo
 from ftsup.protocol.timeline import FAULT_BUCKETS, Timeline
 
 HISTORY_EVENTS = 500
@@ -66,12 +67,17 @@ class RunRecord:
         """Steps in the newest good snapshot, and when it was taken."""
 
         self.incidents: list[Incident] = []
+        self.mismatches: list[Mismatch] = []
+        """One for each recovery or resume that was seen not to be exact."""
         self.restarts = 0
         self.retries_left: int | None = None
         self.injections: list[ev.FaultInjected] = []
         self.commits: list[ev.CheckpointCommitted] = []
         """Every commit there has been; `checkpoints` holds those that are still on disk."""
         self.checkpoints: dict[int, ev.CheckpointCommitted] = {}
+        self.checkpoint_failures = 0
+        """In a row, since the last commit or the latest supervisor's start."""
+        self.checkpoint_error: str | None = None
         self.durable: ev.CheckpointDurable | None = None
         """The checkpoint from which a new container would go on."""
         self.skipped_steps: list[int] = []
@@ -98,6 +104,12 @@ class RunRecord:
         self._last_coordinator: str | None = None
         self._recovering: list[Incident] = []
         self._unexplained: list[ev.FaultInjected] = []
+        self._redo = Redo()
+        self._redoing: list[Incident] = []
+        """Those whose `exact` the steps in `_redo` are to settle."""
+        self._bucket_before_start: str | None = None
+        """Set while a script without steps is taken to run, which may yet prove too early."""
+        self._ended_by_start: list[Incident] = []
 
     def columns(self) -> "tuple[array[Any], ...]":
         """The arrays that hold a row for each surviving step."""
@@ -223,9 +235,13 @@ class RunRecord:
                 setattr(twin, name, value.copy())
         twin.losses, twin.metrics, twin.timeline = type(self.losses)(), {}, self.timeline.copy()
         # Only the incidents that can still change need copies of their own.
-        own = {id(each): copy.copy(each) for each in (*self._recovering, self._payer) if each}
+        twin._redo = copy.copy(self._redo)
+        changing = (*self._recovering, *self._redoing, *self._ended_by_start, self._payer)
+        own = {id(each): copy.copy(each) for each in changing if each}
         if own:
             twin.incidents = [own.get(id(each), each) for each in self.incidents]
             twin._recovering = [own[id(each)] for each in self._recovering]
+            twin._redoing = [own[id(each)] for each in self._redoing]
+            twin._ended_by_start = [own[id(each)] for each in self._ended_by_start]
             twin._payer = own.get(id(self._payer))
         return twin

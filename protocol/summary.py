@@ -9,6 +9,7 @@ import msgspec
 
 from ftsup.protocol.events import HostLeft
 from ftsup.protocol.fold import Incident, RunState, Series
+from ftsup.protocol.redo import Mismatch
 from ftsup.protocol.timeline import FAULT_BUCKETS
 
 RECENT_STEPS = 20
@@ -26,11 +27,12 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     """Seconds from the start of the run to the fault."""
     detect_s: float
     recover_s: float | None
+    """None until it has recovered, and if the time that took is not known."""
     phases_s: dict[str, float]
     steps_redone: int | None
     restored_from: str | None
     cost_per_step_s: float | None
-    lost_s: float
+    lost_s: float | None
     """Wall time that it cost: lost work, detection, restart, restore and downtime."""
     ranks_before: int
     ranks_after: int | None
@@ -39,6 +41,9 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     lost_supervisor: bool = False
     """Of a `lost_host`: the whole job went with it, and was down until it was started again."""
     hosts_added: list[str] = []
+    recovered: bool = False
+    exact: bool | None = None
+    """Whether the redone steps had the losses of the first time. None if none could be compared."""
 
 
 class HostSummary(msgspec.Struct, kw_only=True):
@@ -102,6 +107,13 @@ class Summary(msgspec.Struct, kw_only=True):
     """The job waits until so many more have joined."""
     protection_limits: list[str] = []
     """What a recovery would not bring back, each with its remedy."""
+    snapshot_age_steps: int | None = None
+    steps_at_risk: int | None = None
+    """What a crash would redo now. None unless the run is live, and ftsup holds its state."""
+    checkpoint_failures: int = 0
+    """In a row, since the last commit."""
+    checkpoint_error: str | None = None
+    mismatches: list[Mismatch] = []
 
 
 def summarize(run: RunState, alive: bool) -> Summary:
@@ -123,6 +135,10 @@ def summarize(run: RunState, alive: bool) -> Summary:
     # Both live in memory that goes with the supervisor.
     standby = run.standby if alive and run.standby and run.standby.state != "none" else None
     snapshot = run.snapshot if alive else None
+    at_risk = None
+    if state == "running" and described is not None and described.protection != "restart":
+        kept = max(snapshot[0] if snapshot else 0, checkpoint.step if checkpoint else 0)
+        at_risk = max(run.step - kept, 0)
     return Summary(
         name=started.name if started else "",
         job=started.job if started else "",
@@ -164,6 +180,11 @@ def summarize(run: RunState, alive: bool) -> Summary:
         max_hosts=started.max_hosts if started else 1,
         hosts_missing=run.hosts_missing if alive else 0,
         protection_limits=list(run.limits.values()),
+        snapshot_age_steps=run.step - snapshot[0] if snapshot else None,
+        steps_at_risk=at_risk,
+        checkpoint_failures=run.checkpoint_failures,
+        checkpoint_error=run.checkpoint_error,
+        mismatches=list(run.mismatches),
     )
 
 
@@ -196,7 +217,7 @@ def summarize_hosts(run: RunState) -> list[HostSummary]:
 
 
 def summarize_incident(run: RunState, incident: Incident) -> IncidentSummary:
-    opened, recovered_t = incident.opened, incident.recovered_t
+    opened = incident.opened
     return IncidentSummary(
         kind=opened.kind,
         cause=opened.cause,
@@ -207,18 +228,20 @@ def summarize_incident(run: RunState, incident: Incident) -> IncidentSummary:
         injected=incident.injected,
         at_s=incident.fault_t - run.timeline.start,
         detect_s=opened.t - incident.fault_t,
-        recover_s=None if recovered_t is None else recovered_t - incident.fault_t,
+        recover_s=incident.recover_s,
         phases_s=dict(incident.phases(run.timeline.end)),
         steps_redone=incident.steps_redone,
         restored_from=incident.restored_from,
         cost_per_step_s=opened.cost_per_step_s,
-        lost_s=run.lost_s(incident),
+        lost_s=run.lost_s(incident) if incident.timed else None,
         ranks_before=incident.ranks_before,
         ranks_after=incident.ranks_after,
         detail=opened.detail,
         host=opened.host,
         lost_supervisor=opened.lost_supervisor,
         hosts_added=list(incident.hosts_added),
+        recovered=incident.recovered_t is not None,
+        exact=incident.exact,
     )
 
 

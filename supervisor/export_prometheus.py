@@ -58,6 +58,11 @@ class Endpoint(Collector):
         restarts = CounterMetricFamily("ftsup_restarts", "Restarts of all ranks", labels=["run"])
         restarts.add_metric([run], summary.restarts)
         yield restarts
+        inexact = CounterMetricFamily(
+            "ftsup_inexact_recoveries", "Times that a redone step had another loss", labels=["run"]
+        )
+        inexact.add_metric([run], len(summary.mismatches))
+        yield inexact
         # Zeros from the start, or `increase()` would miss the first incident of each kind.
         kinds = Counter(dict.fromkeys(_INCIDENT_KINDS, 0))
         kinds.update(incident.kind for incident in _faults(summary))
@@ -97,7 +102,7 @@ def _about_hosts(summary: Summary) -> Iterator[Metric]:
 
 
 def _gauges(summary: Summary, step_age_s: float | None) -> list[tuple[str, str, float | None]]:
-    recoveries = [each.recover_s for each in _faults(summary) if each.recover_s is not None]
+    recoveries = [each.recover_s for each in _faults(summary) if each.recovered]
     ready = summary.standby is not None and summary.standby.endswith("ready")
     return [
         ("steps_done", "Steps done; a redone step counts once", summary.step),
@@ -114,5 +119,8 @@ def _gauges(summary: Summary, step_age_s: float | None) -> list[tuple[str, str, 
         ("snapshot_age_seconds", "Age of the newest snapshot", summary.snapshot_age_s),
         ("checkpoint_age_seconds", "Age of the newest checkpoint", summary.checkpoint_age_s),
         ("checkpoint_steps", "Steps in the newest checkpoint", summary.checkpoint_step),
+        ("steps_at_risk", "Steps that a crash would redo now", summary.steps_at_risk),
+        ("checkpoint_failures", "Failed writes since the last commit", summary.checkpoint_failures),
+        ("protection_limits", "Warnings that limit protection", len(summary.protection_limits)),
         ("recovery_seconds", "Length of the last recovery", recoveries[-1] if recoveries else None),
     ]

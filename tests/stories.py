@@ -53,10 +53,18 @@ class Story:
         self.add(ev.TrainingStarted, self.generation, self.step, source, after=after)
         return self.add(ev.StandbyChanged, "hot", "ready")
 
-    def steps(self, number: int, dt: float = 1.0, stall: float = 0.0) -> Self:
+    def steps(
+        self,
+        number: int,
+        dt: float = 1.0,
+        stall: float = 0.0,
+        off_by: float | None = 0.0,
+        snap: bool = True,
+    ) -> Self:
+        """`off_by` is added to each loss; with None, none is logged."""
         for _ in range(number):
-            loss, metrics = 2 + 8 / (2 + self.step), {"lr": 0.001}
-            self.add(ev.Step, self.step, dt, loss, stall, True, metrics, after=dt)
+            loss = None if off_by is None else 2 + 8 / (2 + self.step) + off_by
+            self.add(ev.Step, self.step, dt, loss, stall, snap, {"lr": 0.001}, after=dt)
             self.step += 1
         return self
 
@@ -169,6 +177,16 @@ def crash_and_hang(ranks: int = 4) -> Story:
     story.fault("crash", max(ranks - 2, 0), detail="Traceback\nValueError: boom").recover()
     story.steps(15).checkpoint().fault("hang", 0, detect=2.0, waiting=list(range(1, ranks)))
     return story.recover(back=1).steps(16).finish()
+
+
+def badly_protected() -> Story:
+    """Live, after an inexact recovery, with an old snapshot, a limit and failing checkpoints."""
+    story = Story().steps(10).checkpoint().steps(2).fault("crash", 1).recover(back=2)
+    story.steps(4, off_by=0.5).steps(6, snap=False)
+    story.add(ev.ProtectionLimited, "hook", "the hook's \x1b[2Jstate\nis not saved; track it")
+    for _ in range(3):
+        story.add(ev.CheckpointFailed, 14, "No space left on device")
+    return story
 
 
 def random_story(seed: int) -> Story:

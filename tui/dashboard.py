@@ -34,6 +34,7 @@ class Dashboard(Screen[None]):
         Binding("n", "incident(1)", "Incident"),
         Binding("N", "incident(-1)", show=False),
         Binding("p", "plots", "Plots"),
+        Binding("w", "protection", show=False),
         Binding("o", "hosts", show=False),
         Binding("right_square_bracket", "move_host(1)", show=False),
         Binding("left_square_bracket", "move_host(-1)", show=False),
@@ -171,6 +172,10 @@ class Dashboard(Screen[None]):
         ]
         if self.view.frame.hosts:
             self.app.push_screen(Pager("Hosts", tabs))
+
+    def action_protection(self) -> None:
+        page = ("Now", lambda: pages.protection_text(self.view), False)
+        self.app.push_screen(Pager("Protection", [page]))
 
     def action_ask_rank(self) -> None:
         self.app.push_screen(AskRank(self.view.frame.run.world_size), self.select_rank)

@@ -87,6 +87,9 @@ class Live(Source):
         status = None if self._loading or run.ended else contact.status
         if status is not None:
             run = run.at(status.now + time.monotonic() - contact.received_at)
+        elif contact.alive and not self._loading:
+            # Ages go on growing while the supervisor does not answer.
+            run = run.at(time.time())
         notices = [self._problem, None if run.ended else contact.problem, contact.note]
         notices += self._reader.omissions.notices(growing=contact.alive)
         mode = "LIVE" if contact.alive and not run.ended else "NOT RUNNING"

@@ -9,7 +9,7 @@ from rich.text import Text
 from ftsup.protocol.fold import Incident, RunState
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.text import printable
-from ftsup.tui import hosts, waterfall, words
+from ftsup.tui import hosts, protection, waterfall, words
 from ftsup.tui.panels.base import View
 from ftsup.tui.panels.hosts import host_table
 from ftsup.tui.panels.incidents import event_line
@@ -29,6 +29,7 @@ t            a table of ranks in place of the grid
 n N          next and previous incident
 d            the incident in full
 e  f         all recent events; only the faults
+w            the protection in force, and what limits it
 p            plots on the whole screen
 T            light or dark
 q            quit; the run goes on"""
@@ -115,6 +116,7 @@ def incident_text(run: RunState, incident: Incident, palette: Palette, width: in
         Text(" · ").join(
             [Text(verdict, palette.level(outcome)), *map(Text, words.consequences(run, incident))]
         ),
+        *(Text(text, palette.level(level)) for text, level in words.exactness(incident)),
     ]
     if opened.detail.strip():
         lines += [Text(), Text(printable(opened.detail[-TAIL_BYTES:]).rstrip())]
@@ -129,6 +131,16 @@ def events_text(view: View, faults_only: bool) -> Text:
         if not faults_only or words.describe(event)[1] in ("warn", "bad")
     ]
     return Text("\n").join(lines) if lines else Text("None", view.palette.muted)
+
+
+def protection_text(view: View) -> Text:
+    summary, palette = view.frame.summary, view.palette
+    lines = []
+    if summary.state == "running" and (in_force := protection.in_force(summary)):
+        lines.append(Text.assemble(("in force: ", palette.muted), in_force))
+    for label, text in protection.shortfalls(summary):
+        lines.append(Text.assemble((f"{label}: ", f"bold {palette.warn}"), text))
+    return Text("\n\n").join(lines) if lines else Text("Nothing limits it.", palette.muted)
 
 
 def hosts_text(view: View, amiss_only: bool) -> Text:

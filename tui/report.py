@@ -11,7 +11,7 @@ from ftsup.protocol.fold import Incident, RunState
 from ftsup.protocol.summary import Cost, Summary
 from ftsup.protocol.text import count, count_incidents
 from ftsup.protocol.units import format_bytes
-from ftsup.tui import bars, hosts, waterfall, words
+from ftsup.tui import bars, hosts, protection, waterfall, words
 from ftsup.tui.theme import (
     BUCKET_MEANINGS,
     CHECKPOINT,
@@ -61,6 +61,16 @@ class PostMortem:
         if not reason or self.summary.state == "finished":
             return None
         return f"Reason: {words.one_line(reason)}"
+
+    @property
+    def in_force(self) -> str:
+        return protection.in_force(self.summary) if self.summary.state == "running" else ""
+
+    @property
+    def shortfalls(self) -> list[str]:
+        return [
+            f"{label.capitalize()}: {text}" for label, text in protection.shortfalls(self.summary)
+        ]
 
     def figures(self) -> list[tuple[str, str, str]]:
         """Label, value and remark, for those that the run has."""
@@ -120,7 +130,8 @@ class PostMortem:
     def consequences(self, incident: Incident) -> list[str]:
         parts = words.consequences(self.run, incident)
         # A lost supervisor's time is mostly downtime, for which nothing is charged.
-        if self.cost and incident.opened.action != "warn" and not incident.opened.lost_supervisor:
+        is_charged = incident.opened.action != "warn" and not incident.opened.lost_supervisor
+        if self.cost and is_charged and incident.timed:
             parts.append(words.money(self.cost.of(self.run.lost_s(incident))))
         return parts
 
@@ -143,6 +154,10 @@ def print_report(report: PostMortem, console: Console | None = None) -> None:
         console.print(Text(report.ending, palette.level(report.level)))
     for notice in report.notices:
         console.print(Text(f"Note: {words.one_line(notice)}", palette.warn))
+    if report.in_force:
+        console.print(Text(f"Protection: {report.in_force}"))
+    for shortfall in report.shortfalls:
+        console.print(Text(shortfall, palette.warn))
     figures = Table.grid(padding=(0, 2))
     for label, value, remark in report.figures():
         figures.add_row(Text(label, palette.muted), Text(value, "bold"), Text(remark))
@@ -218,6 +233,7 @@ def _print_incident(
         Text(words.one_line(opened.evidence)),
         *waterfall.draw(incident, now, min(console.width - 4, 64), palette),
         Text.assemble((verdict, palette.level(outcome)), results),
+        *(Text(text, palette.level(level)) for text, level in words.exactness(incident)),
         *(Text(f"│ {line}", palette.muted) for line in words.innermost(opened, DETAIL_LINES)),
     ]
     console.print(Padding(Text("\n").join(lines), (0, 0, 0, 2), expand=False))

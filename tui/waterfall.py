@@ -1,5 +1,7 @@
 """An incident's phases as bars, each starting where the last one ended."""
 
+import math
+
 from rich.text import Text
 
 from ftsup.protocol.fold import Incident
@@ -32,6 +34,10 @@ def parts_of(incident: Incident, now: float) -> Parts:
 def draw(incident: Incident, now: float, width: int, palette: Palette) -> list[Text]:
     parts = parts_of(incident, now)
     over = incident.recovered_t is not None or incident.abandoned_t is not None
+    if not incident.timed:
+        label = Text("restart".ljust(_LABEL_WIDTH), palette.muted)
+        unknown = Text.assemble(label, "unknown".rjust(width - _LABEL_WIDTH))
+        return [*_rows(parts, math.inf, width, palette), unknown]
     if over or incident.opened.action != "restart":
         return _rows(parts, 0.0, width, palette)
     return draw_unfinished(parts, incident.step_time_s, width, palette)

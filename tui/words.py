@@ -11,6 +11,11 @@ from ftsup.protocol.units import format_bytes, format_duration
 from ftsup.tui.theme import CHECKPOINT, FAULT, RESIZE, WARNING
 
 NONE = "–"
+UNTIMED = "restarted; the time to recover is unknown"
+EXACTNESS = {
+    True: "exact: the redone steps had the same losses",
+    False: "not exact: a redone step had another loss",
+}
 _LONG_PATH = re.compile(r'File "/[^"\n]{1,300}/([^"/\n]+/[^"/\n]+)"')
 _SOURCES = {"memory": "memory", "peer": "a peer", "disk": "disk", "start": "the start"}
 _KINDS = {"nan": "NaN", "spike": "loss spike", "lost_host": "lost host"}
@@ -132,9 +137,12 @@ def verdict(run: RunState, incident: Incident) -> tuple[str, str]:
         return "warned; training went on", "warn"
     if action != "restart":
         return ("the run stopped" if action == "stop" else "the run failed"), "bad"
+    if incident.recovered_t is not None and not incident.timed:
+        return UNTIMED, "good"
     if incident.recovered_t is not None:
         done = "resized" if incident.opened.is_resize else "recovered"
-        return f"{done} in {duration(incident.recovered_t - incident.fault_t)}", "good"
+        level = "warn" if incident.exact is False else "good"
+        return f"{done} in {duration(incident.recover_s)}", level
     if incident.abandoned_t is not None and incident.opened.is_resize:
         return "the run ended first", "muted"
     if incident.abandoned_t is not None:
@@ -151,19 +159,29 @@ def consequences(run: RunState, incident: Incident) -> list[str]:
     if incident.ranks_after not in (None, incident.ranks_before):
         parts.append(f"{incident.ranks_before} → {incident.ranks_after} ranks")
     # A resize names its hosts in the evidence.
-    if incident.opened.is_resize:
+    if incident.opened.is_resize and incident.timed:
         parts.append(f"{duration(run.lost_s(incident))} without training")
-    elif incident.opened.action != "warn":
+    elif incident.opened.action != "warn" and not incident.opened.is_resize:
         if incident.hosts_added:
             parts.append(f"{hosts(incident.hosts_added)} stepped in")
-        parts.append(f"{duration(run.lost_s(incident))} lost")
+        if incident.timed:
+            parts.append(f"{duration(run.lost_s(incident))} lost")
     if incident.opened.cost_per_step_s is not None:
         parts.append(f"adds {duration(incident.opened.cost_per_step_s)} to each step")
     if incident.steps_redone is not None:
         parts.append(f"{count(incident.steps_redone, 'step')} redone")
-    if incident.restored_from is not None:
+    if incident.restored_itself:
+        parts.append("work redone unknown")
+    elif incident.restored_from is not None:
         parts.append(f"from {source(incident.restored_from)}")
     return parts
+
+
+def exactness(incident: Incident) -> list[tuple[str, str]]:
+    """A line and its level, if redone steps could be compared."""
+    if incident.exact is None:
+        return []
+    return [(EXACTNESS[incident.exact], "good" if incident.exact else "warn")]
 
 
 def innermost(opened: ev.IncidentOpened, rows: int) -> list[str]:
@@ -241,7 +259,7 @@ def _detail(event: ev.Event) -> str:
             where = f" on {len(names):,} hosts" if len(names) > 1 else ""
             return f"generation {event.generation} {how}, {ranks}{where}"
         case ev.TrainingStarted():
-            return "the script is running"
+            return "the script is " + ("taken to be running" if event.assumed else "running")
         case ev.PhaseStarted():
             return f"rank {event.rank} entered {event.name}"
         case ev.StandbyChanged():

@@ -37,7 +37,8 @@ def status(run: RunArgument = None, as_json: JsonOption = False) -> None:
         live = None
     summary = live.summary if live else None
     if summary is None:
-        summary = summarize(fold_log(found.events, keep_metrics=False), found.is_live())
+        state, alive = fold_log(found.events, keep_metrics=False), found.is_live()
+        summary = summarize(state.at(time.time()) if alive else state, alive)
     if not as_json:
         say("\n".join(status_lines(found, summary, live)))
         return

@@ -42,19 +42,22 @@ def resume_command(run: RunDir, on_hosts: bool = False) -> str:
 
 def recovery_line(incident: Incident) -> str:
     assert incident.recovered_t is not None
+    if not incident.timed:
+        return "restarted; the time to recover is unknown, as the script has run no collective"
     if incident.opened.is_resize:
         took = format_duration(incident.recovered_t - incident.fault_t)
         return f"resized from {incident.ranks_before} to {incident.ranks_after} ranks in {took}"
     phases = incident.phases(incident.recovered_t)
     source = _SOURCES.get(incident.restored_from or "", incident.restored_from)
     origin = f" from {source}"
-    if incident.steps_redone is None and incident.restored_from == "start":
-        # The script resumes by itself, and ftsup cannot see from where.
+    if incident.restored_itself:
         origin, phases = "", [(name, seconds) for name, seconds in phases if seconds]
     line = f"recovered{origin} in {format_duration(incident.recovered_t - incident.fault_t)}"
     line += f" ({', '.join(f'{name} {format_duration(seconds)}' for name, seconds in phases)})"
     if incident.steps_redone is not None:
         line += f", {count(incident.steps_redone, 'step')} redone"
+    if incident.exact is not None:
+        line += ", with the same losses" if incident.exact else ", with other losses"
     if incident.hosts_added:
         line += f"; {', '.join(incident.hosts_added)} stepped in"
     elif incident.opened.lost_member and incident.ranks_after != incident.ranks_before:
@@ -84,11 +87,15 @@ class Narrator:
 
     def tell(self, event: ev.Event) -> list[tuple[str, str]]:
         """Lines, each with its rich style."""
-        recovering = self.state.recovering
+        # One that is over can be timed anew, when a script at last shows that it has started.
+        incident = self.state.recovering or next(reversed(self.state.incidents), None)
+        before = incident.recovered_t if incident else None
         self.state.apply(event)
         lines = self._describe(event)
-        if recovering is not None and recovering.recovered_t is not None:
-            lines.append((recovery_line(recovering), "green"))
+        if incident is not None and incident.recovered_t not in (None, before):
+            lines.append(
+                (recovery_line(incident), "yellow" if incident.exact is False else "green")
+            )
         return lines
 
     def _describe(self, event: ev.Event) -> list[tuple[str, str]]:
@@ -113,7 +120,7 @@ class Narrator:
                 return [(f"host {event.host} is out: {event.reason}", "yellow")]
             case ev.JobDescribed():
                 return self._protected(event.protection, event.total_steps is not None)
-            case ev.TrainingStarted() if not self._trained:
+            case ev.TrainingStarted() if not self._trained and event.step is not None:
                 self._trained = True
                 return [(f"resuming at step {event.step}", "")] if event.step else []
             case ev.Notice() if event.level == "warning":

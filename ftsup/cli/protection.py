@@ -6,11 +6,16 @@ from ftsup.protocol.text import count
 
 def protection_lines(config: RunConfig, protection: str, has_steps: bool) -> list[str]:
     if protection == "memory":
-        first = "a snapshot in memory after each step, and checkpoints written in the background"
+        when = "after each step, or less often if that is costly"
+        if (every := config.snapshot_every) is not None:
+            when = "after each step" if every == 1 else f"every {every:,} steps"
+        first = f"a snapshot in memory {when}, and checkpoints written in the background"
     elif protection == "disk":
         first = "checkpoints, for which the ranks pause"
     else:
         first = f"{_restarts(config, has_steps)}; the script resumes by itself"
+        if config.no_python and not has_steps:
+            first += ", unless it goes on to call job.track()"
     if config.builtin:
         return [f"protection: {first}"]
     if protection == "restart":

@@ -8,7 +8,7 @@ from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.summary import IncidentSummary, Summary
 from ftsup.protocol.text import count, count_incidents
 from ftsup.protocol.units import format_bytes, format_duration
-from ftsup.tui import hosts, words
+from ftsup.tui import hosts, protection, words
 
 _MOST_RANKS, _MOST_HOSTS, _MOST_INCIDENTS = 16, 16, 5
 
@@ -34,7 +34,7 @@ def status_lines(run: RunDir, summary: Summary, live: Status | None) -> list[str
         rows.append(("protection", _protection(summary, live)))
     elif summary.state != "finished":
         rows.append(("resume", resume_command(run, on_hosts=bool(every_host))))
-    rows += [("limited", text) for text in summary.protection_limits]
+    rows += protection.shortfalls(summary)
     if live and live.dropped_messages:
         rows.append(("dropped", count(live.dropped_messages, "malformed message")))
     lines = [f"{label:<11} {text}" for label, text in rows if text]
@@ -95,8 +95,8 @@ def _durable(summary: Summary) -> str:
 
 def _protection(summary: Summary, live: Status | None) -> str:
     parts = [f"standby {summary.standby or 'none'}"]
-    if summary.snapshot_step is not None:
-        parts.insert(0, f"snapshot of step {summary.snapshot_step:,}")
+    if in_force := protection.in_force(summary):
+        parts.insert(0, in_force)
     if live and live.hang_limit_s is not None:
         parts.append(f"hang limit {format_duration(live.hang_limit_s)}")
     if summary.retries_left is not None:
@@ -139,21 +139,26 @@ def _rank_table(ranks: list[RankStatus], by_host: bool) -> list[str]:
 
 
 def _outcome(incident: IncidentSummary, running: bool) -> str:
+    took = "an unknown time" if incident.recover_s is None else format_duration(incident.recover_s)
     if incident.kind == "resize":
-        if incident.recover_s is None:
+        if not incident.recovered:
             return "resizing" if running else "the run ended first"
-        sizes = f"from {incident.ranks_before} to {incident.ranks_after} ranks"
-        return f"resized {sizes} in {format_duration(incident.recover_s)}"
-    text = (
-        f"{'injected; ' if incident.injected else ''}found in {format_duration(incident.detect_s)}"
+        return f"resized from {incident.ranks_before} to {incident.ranks_after} ranks in {took}"
+    # An exit or a report is itself the first sign of the fault, so no time was taken of it.
+    found = (
+        f"found in {format_duration(incident.detect_s)}" if incident.detect_s else "found at once"
     )
-    if incident.recover_s is not None:
-        source = words.source(incident.restored_from or "")
-        text += f", recovered from {source} in {format_duration(incident.recover_s)}"
-        if incident.steps_redone is not None:
+    text = f"{'injected; ' if incident.injected else ''}{found}"
+    if incident.recovered:
+        if incident.recover_s is None:
+            text += f", {words.UNTIMED}"
+        elif incident.steps_redone is None:
+            text += f", recovered in {took}"
+        else:
+            text += f", recovered from {words.source(incident.restored_from or '')} in {took}"
             text += f", {count(incident.steps_redone, 'step')} redone"
         if incident.hosts_added:
             text += f"; {words.hosts(incident.hosts_added)} stepped in"
     elif incident.action == "restart":
         text += ", recovering" if running else ", not recovered"
-    return text
+    return text if incident.exact is None else f"{text}; {words.EXACTNESS[incident.exact]}"

@@ -4,6 +4,7 @@ import enum
 import math
 import os
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -122,6 +123,9 @@ def _post_mortem(log: Path, price: float | None, keep_metrics: bool = False) -> 
     alive = is_alive(log)
     run, omissions = read_log(log, keep_metrics)
     require_events(run, log)
+    if alive:
+        # Ages are counted until now, not until the log's last line.
+        run.advance(time.time())
     cost = None if price is None else cost_of(run, price)
     return PostMortem(run, summarize(run, alive), cost, omissions.notices(growing=alive))
 

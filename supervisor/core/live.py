@@ -16,6 +16,7 @@ from ftsup.supervisor.core import departures
 from ftsup.supervisor.core import finding as findings
 from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.core.cautions import Cautions
+from ftsup.supervisor.core.coverage import Coverage
 from ftsup.supervisor.core.finding import Finding
 from ftsup.supervisor.core.generation import Generation, RankView
 from ftsup.supervisor.core.inputs import RankExited, RestorePoint, ScriptExited
@@ -45,6 +46,7 @@ class Parts:
     policy: Policy
     saver: Saver
     cautions: Cautions
+    coverage: Coverage
     best_step_s: dict[int, float] = field(default_factory=dict)
     requests: Iterator[int] = field(default_factory=itertools.count)
 
@@ -170,7 +172,11 @@ class Live:
             self._non_finite = self._non_finite or (report.step, self._out.now, self._out.awake)
             self._non_finite_tensor = self._non_finite_tensor or report.non_finite
         if report.outcome == "no_memory" and parts.saver.protection == "memory":
-            self._out.warn("memory for snapshots has run out; saves are synchronous from now on")
+            text = (
+                "memory for snapshots has run out; saves are synchronous from now on, and a fault "
+                "will cost the steps since the last checkpoint"
+            )
+            parts.cautions.hear(msg.Warned("no snapshots", text, limits_protection=True))
             parts.saver.lose_snapshots()
         if view.steps_done is None or report.step >= view.steps_done:
             view.steps_done, view.step_time_s = report.step + 1, report.dt
@@ -351,6 +357,7 @@ class Live:
         source = "disk" if self.point.source == "start" and step else self.point.source
         self._out.log(ev.TrainingStarted(self._out.now, self.generation.number, step, source))
         parts.saver.note_training(self.generation)
+        parts.coverage.note_restored()
 
     def _step_finished(self, event: ev.Step) -> None:
         parts, generation = self._parts, self.generation
@@ -368,6 +375,7 @@ class Live:
         if parts.ledger.good_step == event.step + 1:
             parts.policy.note_good_state(event.step + 1)
         parts.saver.note_step(event)
+        parts.coverage.note_step(event, parts.saver.protection == "memory")
         parts.ledger.sample(generation)
         undisturbed = not self.standby_busy and not self.condemned
         if (

@@ -11,6 +11,7 @@ from ftsup.protocol.units import format_duration
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.core.cautions import Cautions
+from ftsup.supervisor.core.coverage import Coverage
 from ftsup.supervisor.core.devices import Devices
 from ftsup.supervisor.core.ender import Ender, Ending
 from ftsup.supervisor.core.finding import Finding
@@ -45,7 +46,10 @@ class Machine:
         metrics = Metrics(setup.past.metric_names, cautions)
         self._ledger = Ledger(setup.past.step, config.spike_factor, out, metrics)
         self.watch = Watch(config, out)
-        self._parts = Parts(config, out, self.watch, self._ledger, policy, self._saver, cautions)
+        coverage = Coverage(config.snapshot_every, cautions)
+        self._parts = Parts(
+            config, out, self.watch, self._ledger, policy, self._saver, cautions, coverage
+        )
         self.hosts = Hosts(setup, out) if config.cluster else None
         self.places = self.hosts or Devices(setup, out)
         self._starter = Starter(setup, self._parts, self.places)
@@ -247,6 +251,8 @@ class Machine:
         if live.has_exited and (self._ender.stop or not failed):
             if live.in_loop and ended is None and self._ender.stop is None:
                 self._note_unfinished_loop(live)
+            elif self._ender.stop is None:
+                self._starter.note_end(live)
             self._ender.end(self._ender.outcome(live))
         elif self._ender.stop is not None:
             self._end_if_stop_is_late(live)

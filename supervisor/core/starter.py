@@ -12,7 +12,8 @@ from ftsup.supervisor.core.live import Live, Parts
 from ftsup.supervisor.core.setup import Setup
 from ftsup.supervisor.core.watch import COLLECTIVES_OF_A_START
 
-# A script that runs no collective shows no sign of having started. After this it is taken to have.
+# A script that runs no collective shows no sign of having started. After this it is taken to have,
+# and the log says that the time is not known.
 _UNSEEN_START_S = 15.0
 _UNSEEN_START_NO_PYTHON_S = 1.0
 _UNSEEN_START_WITH_API_S = 1800.0
@@ -29,6 +30,9 @@ class Starter:
         self._announced: int | None = None
         self._described: tuple[object, ...] | None = None
         self._measuring = False
+        self._has_no_loop = False
+        """A generation has run for long without reaching `job.steps()`."""
+        self._start_is_assumed = False
 
     def find_point(self, at_most: int | None, from_memory: bool) -> None:
         self.point, self._is_rollback = None, at_most is not None
@@ -44,10 +48,11 @@ class Starter:
     def note_memory(self, problem: str | None) -> None:
         self._parts.saver.protection = "memory" if problem is None else "disk"
         if problem is not None:
-            self._out.warn(
+            text = (
                 f"no snapshots: {problem}. Ranks will pause to save, and a fault will cost the "
                 "steps since the last checkpoint"
             )
+            self._parts.cautions.hear(msg.Warned("no snapshots", text, limits_protection=True))
 
     def advance(self, live: Live) -> None:
         """Call whenever something has happened; it does whatever has become possible."""
@@ -62,24 +67,49 @@ class Starter:
             self._out.log(
                 ev.GenerationStarted(self._out.now, generation.number, generation.depth, places)
             )
+        if live.point is not None:
+            self._follow_protection(live)
         if live.point is not None or not generation.spawned:
             return
         if generation.is_ready:
             self._order_restore(live)
-        elif not live.runs_without_steps and self._seems_to_run_without_steps(live):
-            live.runs_without_steps = True
-            self._describe("restart", msg.Ready(tracked=False), 0)
-            self._out.log(ev.TrainingStarted(self._out.now, generation.number, None, "start"))
+        elif not self._parts.policy.reports_steps:
+            self._look_for_start(live)
 
-    def _seems_to_run_without_steps(self, live: Live) -> bool:
-        generation = live.generation
-        if self._parts.policy.reports_steps:
-            return False
-        if generation.uses_api or self._mentions_api:
-            overdue = self._out.awake - live.began_at > _UNSEEN_START_WITH_API_S
-            return overdue or generation.collectives >= COLLECTIVES_OF_A_START
-        wait_s = _UNSEEN_START_NO_PYTHON_S if self._config.no_python else _UNSEEN_START_S
-        return generation.collectives > 0 or self._out.awake - live.began_at > wait_s
+    def note_end(self, live: Live) -> None:
+        """A script that has finished had started, even if it never showed when."""
+        if not (live.point or live.runs_without_steps or self._parts.policy.reports_steps):
+            self._start_without_steps(live, assumed=True)
+
+    def _look_for_start(self, live: Live) -> None:
+        """Of a script that reports no steps. Its first collective is the only sign of that."""
+        generation, waited_s = live.generation, self._out.awake - live.began_at
+        if live.runs_without_steps and not self._start_is_assumed:
+            return
+        if (generation.uses_api or self._mentions_api) and not self._has_no_loop:
+            is_training = generation.collectives >= COLLECTIVES_OF_A_START
+            if not live.runs_without_steps and (is_training or waited_s > _UNSEEN_START_WITH_API_S):
+                self._start_without_steps(live, assumed=True)
+            if is_training:
+                self._has_no_loop, self._start_is_assumed = True, False
+        elif generation.collectives:
+            self._start_without_steps(live, assumed=False)
+        elif not (live.runs_without_steps or self._parts.watch.ever_progressed):
+            wait_s = _UNSEEN_START_NO_PYTHON_S if self._config.no_python else _UNSEEN_START_S
+            if waited_s > wait_s:
+                self._start_without_steps(live, assumed=True)
+
+    def _start_without_steps(self, live: Live, assumed: bool) -> None:
+        live.runs_without_steps, self._start_is_assumed = True, assumed
+        self._describe("restart", msg.Ready(tracked=False), 0)
+        number = live.generation.number
+        self._out.log(ev.TrainingStarted(self._out.now, number, None, "start", assumed))
+
+    def _follow_protection(self, live: Live) -> None:
+        """Memory for snapshots can run out at any step."""
+        protection, ready = self._parts.saver.protection, live.generation.ranks[0].ready
+        if protection and ready and self._described and self._described[0] != protection:
+            self._describe(protection, ready, self._parts.coverage.state_bytes)
 
     def _order_restore(self, live: Live) -> None:
         generation, saver = live.generation, self._parts.saver
@@ -90,6 +120,7 @@ class Starter:
             live.finding = Finding("crash", "exception", None, evidence, self._out.now, hopeless=1)
             return
         state_bytes = sum(ready.snapshot_bytes for ready in readies)
+        self._parts.coverage.state_bytes = state_bytes
         if untracked:
             saver.protection = "restart"
         elif saver.protection in (None, "restart") and self._config.snapshots == "off":

@@ -48,7 +48,7 @@ class Watch:
             config.hang_timeout is None and config.builtin
         )
         self._given_s = config.hang_timeout_s
-        self._builtin = config.builtin
+        self._builtin, self._no_python = config.builtin, config.no_python
         self._max_retries = config.max_retries
         self._timeout_s = {
             name: config.timeouts.seconds(name) for name in config.timeouts.__struct_fields__
@@ -165,9 +165,12 @@ class Watch:
             seconds *= _WHILE_STANDBY_STARTS
         return Limit(self._lengthened(seconds, step))
 
-    def _limit_without_steps(self, generation: Generation) -> Limit:
+    def _limit_without_steps(self, generation: Generation) -> Limit | None:
         if generation.is_ready:
             return Limit(self._timeout_s["restore"])
+        if self._no_python and not (self.ever_progressed or generation.uses_api):
+            # No agent runs in these ranks, so their silence says nothing.
+            return None
         starting = generation.uses_api and generation.collectives < COLLECTIVES_OF_A_START
         if self._builtin or starting or not generation.collectives:
             return Limit(self._timeout_s["startup"], kills=self._builtin or self.ever_progressed)

@@ -54,7 +54,7 @@ def _saves(run: RunState) -> dict[str, float]:
     if run.described is not None and run.described.protection == "disk":
         # The ranks wrote their parts, and `write_s` is only the commit that came after.
         pauses_s = [end - start for start, end, bucket in run.timeline.spans() if bucket == "save"]
-        save_s = median(pauses_s or [save_s])
+        save_s = median(pauses_s or [0.0])
     if save_s <= 0:
         return {"state_bytes": state_bytes}
     return {"state_bytes": state_bytes, "bytes_per_s": state_bytes / save_s}

@@ -25,6 +25,7 @@ from ftsup.supervisor.core.machine import Machine
 from ftsup.supervisor.core.setup import Setup
 from ftsup.supervisor.exporters import Exporters
 from ftsup.supervisor.host.storage import space_warning
+from ftsup.supervisor.inexact import InexactWarner
 from ftsup.supervisor.shell.checkpoints import Checkpoints
 from ftsup.supervisor.shell.context import Context
 from ftsup.supervisor.shell.durability import Durability
@@ -115,6 +116,7 @@ class Supervisor:
         for text in self._startup.notices:
             journal.write(ev.Notice(loop.now(), text))
         journal.listeners.append(self._hooks.on_event)
+        journal.listeners.append(InexactWarner(journal.state, journal.write).on_event)
         self._exporters.start()
         node.patience_s = lambda: live.patience_s if (live := self._machine.live) else 0.0
         loop.watch(node.sockets.control, self._requests.serve)

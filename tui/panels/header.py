@@ -2,8 +2,9 @@
 
 from rich.text import Text
 
+from ftsup.protocol.summary import Summary
 from ftsup.protocol.text import count
-from ftsup.tui import hosts, words
+from ftsup.tui import hosts, protection, words
 from ftsup.tui.panels.base import Panel, View, spread
 from ftsup.tui.source import Frame
 from ftsup.tui.theme import FAULT, RESIZE, WARNING, Palette
@@ -31,12 +32,25 @@ class Alert(Panel):
     """Takes up no room while there is nothing to say."""
 
     def show(self, view: View) -> None:
-        self.display = bool(alerts(view.frame))
+        rows = bool(alerts(view.frame)) + len(self._shortfalls(view)[0])
+        self.display, self.styles.height = rows > 0, max(rows, 1)
         super().show(view)
 
     def draw(self, view: View, width: int, height: int) -> list[Text]:
-        text = words.one_line("; ".join(alerts(view.frame)))
-        return [Text(f"{WARNING} {text}", view.palette.warn)]
+        palette, (shown, rest) = view.palette, self._shortfalls(view)
+        lines = [Text(f"{WARNING} {label}: {text}", palette.warn) for label, text in shown]
+        if lines and (rest or any(line.cell_len > width for line in lines)):
+            more = f"w: {rest} more" if rest else "w: in full"
+            lines[-1] = spread(lines[-1], Text(more, palette.muted), width)
+        if found := alerts(view.frame):
+            lines.insert(0, Text(f"{WARNING} {words.one_line('; '.join(found))}", palette.warn))
+        return lines
+
+    def _shortfalls(self, view: View) -> tuple[list[tuple[str, str]], int]:
+        """Those for which there is room, and the number of the others."""
+        found = protection.shortfalls(view.frame.summary)
+        shown = found[: 3 if self.screen.has_class("roomy") else 1]
+        return shown, len(found) - len(shown)
 
 
 def alerts(frame: Frame) -> list[str]:
@@ -143,14 +157,11 @@ def _safety(frame: Frame) -> list[Figure]:
     retries, standby = summary.retries_left, words.one_line(summary.standby or words.NONE, 20)
     standby_level = "good" if standby.endswith("ready") else "warn" if summary.standby else "text"
 
-    def age(seconds: float | None) -> str:
-        return words.NONE if seconds is None else f"{words.duration(seconds)} ago"
-
     figures = [
         ("retries", words.number(retries), "warn" if retries == 0 else "text"),
         ("standby", standby, standby_level),
-        ("snapshot", age(summary.snapshot_age_s), "text"),
-        ("checkpoint", age(summary.checkpoint_age_s), "text"),
+        ("snapshot", *_snapshot(summary)),
+        ("checkpoint", *_checkpoint(summary)),
     ]
     if summary.container is None:
         return figures
@@ -160,7 +171,27 @@ def _safety(frame: Frame) -> list[Figure]:
         for step in (summary.checkpoint_step, summary.durable_step)
     )
     level = "text" if committed == durable else "warn"
-    return [*figures[:-1], ("committed", committed, "text"), ("durable", durable, level)]
+    return [*figures[:-1], ("committed", committed, figures[-1][2]), ("durable", durable, level)]
+
+
+def _snapshot(summary: Summary) -> tuple[str, str]:
+    if summary.snapshot_age_s is None:
+        if summary.state == "running" and summary.protection == "disk":
+            return "off", "text"
+        return ("none", "warn") if summary.steps_at_risk else (words.NONE, "text")
+    age, steps = words.duration(summary.snapshot_age_s), summary.snapshot_age_steps
+    return f"{count(steps, 'step')}, {age}" if steps else f"{age} ago", "text"
+
+
+def _checkpoint(summary: Summary) -> tuple[str, str]:
+    if summary.checkpoint_failures:
+        return "failing", "bad"
+    if summary.checkpoint_step is None:
+        return words.NONE, "text"
+    if summary.state != "running":
+        # The log's clock stopped with the run.
+        return f"step {summary.checkpoint_step:,}", "text"
+    return f"{words.duration(summary.checkpoint_age_s)} ago", "text"
 
 
 def _bar(frame: Frame, width: int, palette: Palette) -> Text:
@@ -180,7 +211,7 @@ def _inline(figures: list[Figure], palette: Palette) -> Text:
 
 def _tiles(figures: list[Figure], width: int, palette: Palette) -> list[Text]:
     # Values that change many times a second get fixed room, or their neighbours would jitter.
-    least = {"ETA": 8, "loss": 6, "standby": 14, "snapshot": 11, "checkpoint": 11}
+    least = {"ETA": 8, "loss": 6, "standby": 14, "snapshot": 16, "checkpoint": 11}
     sizes = [max(len(label), len(value), least.get(label, 6)) for label, value, _ in figures]
     gap = max((width - sum(sizes)) // (len(figures) - 1), 1)
     labels, values = Text(), Text()

@@ -8,7 +8,7 @@ from textual import events
 from ftsup.protocol import events as ev
 from ftsup.protocol.fold import Incident, RunState
 from ftsup.protocol.text import count
-from ftsup.tui import waterfall, words
+from ftsup.tui import protection, waterfall, words
 from ftsup.tui.panels.base import Panel, Picked, View, spread, window
 from ftsup.tui.theme import RESIZE, Palette
 
@@ -52,7 +52,9 @@ class Recovery(Panel):
         summary, palette = view.frame.summary, view.palette
         self.set_title("Recovery")
         sentences = []
-        if summary.protection in words.PROTECTIONS:
+        if protection.shortfalls(summary):
+            sentences.append("Protection is limited; press w to see how.")
+        elif summary.protection in words.PROTECTIONS:
             sentences.append(f"Protected by {words.PROTECTIONS[summary.protection]}.")
         if summary.checkpoint_interval:
             sentences.append(f"Checkpoint interval: {summary.checkpoint_interval}.")
@@ -74,6 +76,9 @@ def _wrap(text: str, width: int, rows: int, style: str = "") -> list[Text]:
 def _outcome(run: RunState, incident: Incident, width: int, palette: Palette) -> list[Text]:
     verdict, level = words.verdict(run, incident)
     lines = [Text.assemble((verdict, f"bold {palette.level(level)}"))]
+    if incident.exact is not None:
+        exact = ("exact", palette.good) if incident.exact else ("not exact", f"bold {palette.warn}")
+        lines[0].append(" · ", palette.muted).append(*exact)
     for part in words.consequences(run, incident):
         if len(lines[-1]) + len(part) + 3 > width:
             lines.append(Text(part))
@@ -94,7 +99,8 @@ class Incidents(Panel):
             self.set_title("Incidents")
             return [Text("None", palette.muted)]
         faults = [each for each in view.frame.summary.incidents if each.kind != "resize"]
-        lost_s, resizes = sum(each.lost_s for each in faults), len(run.incidents) - len(faults)
+        losses_s, resizes = [each.lost_s for each in faults], len(run.incidents) - len(faults)
+        lost_s = None if None in losses_s else sum(filter(None, losses_s))
         number = f"{len(faults):,}, " if width >= 30 else ""
         total = f"  {number}{words.duration(lost_s)} lost" if lost_s else f"  {len(faults)}"
         besides = f"  {RESIZE} {count(resizes, 'resize')}" if resizes and width >= 44 else ""
@@ -118,6 +124,8 @@ def _incident_row(run: RunState, incident: Incident, width: int, palette: Palett
     if width >= 60:
         left.append(f"{words.clock(incident.fault_t - run.timeline.start):>7}  ", palette.muted)
         left.append(words.headline(incident))
+        verdict += ", not exact" if incident.exact is False else ""
+        verdict = verdict if incident.timed else "restarted; time unknown"
         if incident.ranks_after not in (None, incident.ranks_before):
             left.append(f", {incident.ranks_before} → {incident.ranks_after} ranks")
     else:
@@ -128,7 +136,7 @@ def _incident_row(run: RunState, incident: Incident, width: int, palette: Palett
         if opened.action == "warn" and opened.cost_per_step_s is not None:
             verdict = f"+{words.duration(opened.cost_per_step_s)}"
         if incident.recovered_t is not None:
-            verdict = words.duration(incident.recovered_t - incident.fault_t)
+            verdict = words.duration(incident.recover_s) if incident.timed else "unknown"
     return spread(left, Text.assemble((verdict, palette.level(level))), width)
 
 

@@ -173,7 +173,7 @@ def _problem(outcome: Outcome, trial: Trial) -> str | None:
         return "it never fired, as the script ended first; make it run for longer"
     if outcome.detect_s is None:
         return "it was not found"
-    if outcome.recover_s is None:
+    if (incident := incident_of(trial.state, outcome.kind)) and incident.recovered_t is None:
         return "the run ended before it had recovered"
     if outcome.named_rank not in (None, outcome.rank):
         return f"rank {outcome.named_rank} was blamed for it"

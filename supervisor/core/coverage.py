@@ -1,0 +1,63 @@
+"""Notices when snapshots have been announced, and are not being taken."""
+
+from collections import deque
+
+from ftsup.protocol.events import Step
+from ftsup.protocol.messages import Warned
+from ftsup.protocol.snapshot import steps_between_snapshots
+from ftsup.protocol.text import count
+from ftsup.supervisor.core.cautions import Cautions
+
+_TOPIC = "snapshots overdue"
+_LEAST_STEPS = 16
+_LEAST_S = 1.0
+_MARGIN = 3
+# A GPU's share of a snapshot's cost is in no report, so a slow copy is allowed for.
+_SLOW_BYTES_PER_S = 1e9
+
+
+class Coverage:
+    """Snapshots may thin out for their cost. A gap is too long if that cannot explain it."""
+
+    def __init__(self, snapshot_every: int | None, cautions: Cautions) -> None:
+        self._every, self._cautions = snapshot_every or 1, cautions
+        self.state_bytes = 0
+        self._stalls_s: deque[float] = deque(maxlen=9)
+        self._gaps: deque[int] = deque(maxlen=9)
+        self._steps, self._seconds = 0, 0.0
+        """Since the last snapshot or restore."""
+        self._is_listed = False
+
+    def note_restored(self) -> None:
+        self._steps, self._seconds = 0, 0.0
+
+    def note_step(self, step: Step, snapshots_on: bool) -> None:
+        self._steps += 1
+        self._seconds += step.dt
+        if step.snap:
+            self._gaps.append(self._steps)
+            self._stalls_s.append(step.stall)
+        if step.snap or not snapshots_on:
+            self.note_restored()
+            if self._is_listed:
+                self._is_listed = False
+                self._cautions.hear(Warned(_TOPIC, ""))
+        elif not self._is_listed and self._steps > _LEAST_STEPS and self._is_overdue():
+            self._is_listed = True
+            text = (
+                f"snapshots are on, but none has been taken since step "
+                f"{step.step + 1 - self._steps:,}, so a fault would redo every step from there"
+            )
+            if self._gaps:
+                text += f". They used to come every {count(max(self._gaps), 'step')}"
+            text += ". Check that each turn of job.steps() ends with its update done"
+            self._cautions.hear(Warned(_TOPIC, text, limits_protection=True))
+
+    def _is_overdue(self) -> bool:
+        if not self._gaps:
+            return self._steps > 2 * self._every
+        if self._seconds < _LEAST_S:
+            return False
+        cost_s = max(*self._stalls_s, self.state_bytes / _SLOW_BYTES_PER_S)
+        thinned = steps_between_snapshots(cost_s, self._seconds / self._steps)
+        return self._steps > _MARGIN * max(self._every, thinned, *self._gaps)
