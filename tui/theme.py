@@ -72,7 +72,7 @@ BUCKET_MEANINGS = {
     "productive": "steps that survive into the final model",
     "startup": "launch, imports and building the model",
     "save": "training held up by snapshots and saves",
-    "other_phases": "evaluation and other declared phases",
+    "other_phases": "declared phases, or a script without steps",
     "lost_work": "steps that were undone or never finished",
     "detect": "from a fault until it was found",
     "restart": "ending the old ranks and starting new ones",

@@ -63,7 +63,7 @@ def _rows(parts: Parts, to_come_s: float, width: int, palette: Palette) -> list[
             ("·" * start, palette.faint),
             ("█" * (end - start), palette.buckets[bucket_of(name)]),
             ("·" * (room - end), palette.faint),
-            words.duration(seconds).rjust(_FIGURE_WIDTH),
+            words.phase_duration(name, seconds).rjust(_FIGURE_WIDTH),
         )
         rows.append(row)
         start = end

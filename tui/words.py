@@ -47,6 +47,11 @@ def duration(seconds: float | None) -> str:
     return NONE if seconds is None else format_duration(max(seconds, 0.0))
 
 
+def phase_duration(name: str, seconds: float) -> str:
+    """An exit or a report is itself the first sign of a fault, so no time was taken of that."""
+    return "at once" if name == "detect" and not seconds else duration(seconds)
+
+
 def percent(share: float | None) -> str:
     return NONE if share is None else "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 

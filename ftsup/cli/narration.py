@@ -47,11 +47,9 @@ def recovery_line(incident: Incident) -> str:
     if incident.opened.is_resize:
         took = format_duration(incident.recovered_t - incident.fault_t)
         return f"resized from {incident.ranks_before} to {incident.ranks_after} ranks in {took}"
-    phases = incident.phases(incident.recovered_t)
+    phases = [phase for phase in incident.phases(incident.recovered_t) if phase != ("detect", 0)]
     source = _SOURCES.get(incident.restored_from or "", incident.restored_from)
-    origin = f" from {source}"
-    if incident.restored_itself:
-        origin, phases = "", [(name, seconds) for name, seconds in phases if seconds]
+    origin = "" if incident.restored_itself else f" from {source}"
     line = f"recovered{origin} in {format_duration(incident.recovered_t - incident.fault_t)}"
     line += f" ({', '.join(f'{name} {format_duration(seconds)}' for name, seconds in phases)})"
     if incident.steps_redone is not None:

@@ -144,7 +144,6 @@ def _outcome(incident: IncidentSummary, running: bool) -> str:
         if not incident.recovered:
             return "resizing" if running else "the run ended first"
         return f"resized from {incident.ranks_before} to {incident.ranks_after} ranks in {took}"
-    # An exit or a report is itself the first sign of the fault, so no time was taken of it.
     found = (
         f"found in {format_duration(incident.detect_s)}" if incident.detect_s else "found at once"
     )

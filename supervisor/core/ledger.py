@@ -17,6 +17,7 @@ _OPEN_STEPS = 10_000
 _LOGGED_WAIT_S = 1.0
 _SAMPLE_EVERY_S = 5.0
 _RANKS_PER_SAMPLE_PERIOD = 8
+_QUIET_PERIODS = 2
 
 Reports = dict[int, StepDone]
 
@@ -140,10 +141,20 @@ class Ledger:
                     self._out.log(ev.MetricsLogged(self._out.now, step, metrics))
             self._logged.clear()
 
+    def sample_if_quiet(self, generation: Generation, began_at: float) -> None:
+        """Should the supervisor be lost, its last line is all that tells when."""
+        quiet_s = self._out.awake - max(self._sampled_at or 0.0, began_at)
+        if quiet_s >= _QUIET_PERIODS * _sample_period_s(generation):
+            self.sample(generation)
+
     def sample(self, generation: Generation) -> None:
-        period_s = _SAMPLE_EVERY_S * max(generation.size / _RANKS_PER_SAMPLE_PERIOD, 1)
+        period_s = _sample_period_s(generation)
         if self._sampled_at is None or self._out.awake - self._sampled_at >= period_s:
             self._sampled_at = self._out.awake
             times = [round(view.step_time_s or 0.0, 4) for view in generation.ranks]
             memory = [view.beat.memory_bytes if view.beat else 0 for view in generation.ranks]
             self._out.log(ev.RanksSampled(self._out.now, times, memory))
+
+
+def _sample_period_s(generation: Generation) -> float:
+    return _SAMPLE_EVERY_S * max(generation.size / _RANKS_PER_SAMPLE_PERIOD, 1)

@@ -254,6 +254,8 @@ class Live:
 
     def tick(self) -> None:
         parts, awake = self._parts, self._out.awake
+        if self.in_loop or self.runs_without_steps:
+            parts.ledger.sample_if_quiet(self.generation, self.began_at)
         if parts.watch.wants_probe(self.generation):
             self._out.emit(do.Probe(self.generation.number))
         if self._non_finite is not None:

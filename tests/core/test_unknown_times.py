@@ -102,3 +102,9 @@ def test_a_program_that_cannot_show_progress_is_not_said_to_make_none():
     job.say(msg.Heartbeat(1, uses_api=True))
     job.idle(10)
     assert "no progress" in job.warnings[0]
+
+
+def test_the_log_of_a_script_without_steps_shows_how_long_its_supervisor_lived():
+    job = Rig(script="train.sh", no_python=True)
+    job.idle(3600, tick_s=1)
+    assert job.now - job.logged(ev.Event)[-1].t <= 10

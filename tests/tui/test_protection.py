@@ -80,7 +80,8 @@ async def test_the_dashboard(tmp_path, size):
     replay = Replay(story.write(tmp_path), paused=True)
     replay.seek(story.t - 5)
     async with watch(replay, size) as viewer:
-        await viewer.sees("6 steps, 6.00 s", "failing: 3 checkpoints in a row", "not exact")
+        age = "6 steps ago" if size == SMALL else "6 steps, 6.00 s"
+        await viewer.sees(age, "failing: 3 checkpoints in a row", "not exact")
         await viewer.press("w")
         await viewer.sees("in force: snapshot of step 14", "limited:", "step 10 ran again")
     replay = Replay(untimed().write(tmp_path), paused=True)

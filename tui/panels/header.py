@@ -13,12 +13,13 @@ Figure = tuple[str, str, str]
 """A label, a value and its level."""
 
 _ENDINGS = {"finished": ("✔", "good"), "stopped": ("■", "warn")}
+_ROWS_FOR_MORE_ALERTS = 42
 
 
 class Header(Panel):
     def draw(self, view: View, width: int, height: int) -> list[Text]:
         frame, palette = view.frame, view.palette
-        progress, speed, safety = _progress(frame), _speed(frame), _safety(frame)
+        progress, speed, safety = _progress(frame), _speed(frame), _safety(frame, brief=width < 100)
         title = _title(frame, width, palette)
         if height >= 4:
             figures = [*progress, *speed, *_training(frame), *safety]
@@ -49,7 +50,7 @@ class Alert(Panel):
     def _shortfalls(self, view: View) -> tuple[list[tuple[str, str]], int]:
         """Those for which there is room, and the number of the others."""
         found = protection.shortfalls(view.frame.summary)
-        shown = found[: 3 if self.screen.has_class("roomy") else 1]
+        shown = found[: 3 if self.screen.size.height >= _ROWS_FOR_MORE_ALERTS else 1]
         return shown, len(found) - len(shown)
 
 
@@ -152,7 +153,7 @@ def _training(frame: Frame) -> list[Figure]:
     ]
 
 
-def _safety(frame: Frame) -> list[Figure]:
+def _safety(frame: Frame, brief: bool) -> list[Figure]:
     summary = frame.summary
     retries, standby = summary.retries_left, words.one_line(summary.standby or words.NONE, 20)
     standby_level = "good" if standby.endswith("ready") else "warn" if summary.standby else "text"
@@ -160,7 +161,7 @@ def _safety(frame: Frame) -> list[Figure]:
     figures = [
         ("retries", words.number(retries), "warn" if retries == 0 else "text"),
         ("standby", standby, standby_level),
-        ("snapshot", *_snapshot(summary)),
+        ("snapshot", *_snapshot(summary, brief)),
         ("checkpoint", *_checkpoint(summary)),
     ]
     if summary.container is None:
@@ -174,13 +175,15 @@ def _safety(frame: Frame) -> list[Figure]:
     return [*figures[:-1], ("committed", committed, figures[-1][2]), ("durable", durable, level)]
 
 
-def _snapshot(summary: Summary) -> tuple[str, str]:
+def _snapshot(summary: Summary, brief: bool) -> tuple[str, str]:
     if summary.snapshot_age_s is None:
         if summary.state == "running" and summary.protection == "disk":
             return "off", "text"
         return ("none", "warn") if summary.steps_at_risk else (words.NONE, "text")
     age, steps = words.duration(summary.snapshot_age_s), summary.snapshot_age_steps
-    return f"{count(steps, 'step')}, {age}" if steps else f"{age} ago", "text"
+    if not steps:
+        return f"{age} ago", "text"
+    return count(steps, "step") + (" ago" if brief else f", {age}"), "text"
 
 
 def _checkpoint(summary: Summary) -> tuple[str, str]:
