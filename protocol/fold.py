@@ -155,6 +155,8 @@ class RunState(RunRecord):
                 self.phase = None
                 self.timeline.switch("productive")
             case ev.ShutdownStarted():
+                if event.reason == "finished":
+                    self._assume_start(event.t)
                 self._leave_training("ending", "shutdown")
                 self._settle(finished=event.reason == "finished")
             case ev.RunEnded():
@@ -331,6 +333,13 @@ class RunState(RunRecord):
         self.activity = "training"
         self.timeline.switch("productive")
         self._settle(finished=event.step is None)
+
+    def _assume_start(self, t: float) -> None:
+        """A script that has finished had started, even if it never showed when."""
+        is_starting = self.activity in ("starting", "restarting") and not self.reports_steps
+        if is_starting and self.generation is not None:
+            number = self.generation.generation
+            self._training_started(ev.TrainingStarted(t, number, None, "start", assumed=True))
 
     def _note_restored(self, step: int, source: str) -> None:
         if self.started is not None:

@@ -45,6 +45,10 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     exact: bool | None = None
     """Whether the redone steps had the losses of the first time. None if none could be compared."""
 
+    def __post_init__(self) -> None:
+        # A live supervisor of an earlier release sends only the time.
+        self.recovered |= self.recover_s is not None
+
 
 class HostSummary(msgspec.Struct, kw_only=True):
     name: str

@@ -17,7 +17,7 @@ def in_force(summary: Summary) -> str:
         text = "no snapshot yet" if summary.protection == "memory" else "checkpoints only"
         at_risk = summary.steps_at_risk
         return f"{text} ({count(at_risk, 'step')} at risk)" if at_risk else text
-    age = f"{count(summary.snapshot_age_steps or 0, 'step')} and "
+    age = f"{count(summary.step - summary.snapshot_step, 'step')} and "
     age += words.duration(summary.snapshot_age_s)
     return f"snapshot of step {summary.snapshot_step:,} ({age} ago)"
 

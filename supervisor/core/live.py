@@ -291,11 +291,11 @@ class Live:
 
     def _vanished(self, view: RankView) -> Finding | None:
         parts = self._parts
-        # A program that has never joined the job cannot be expected to say that it leaves.
-        is_wrapped = parts.config.no_python and view.script_pid != view.pid
-        is_wrapped &= view.greeted or parts.watch.ever_progressed
         if self.condemned or self._stopping:
             return None
+        # Only a program that has joined the job, now or before, can be expected to say goodbye.
+        has_joined = view.greeted or (parts.watch.ever_progressed and parts.policy.reports_steps)
+        is_wrapped = parts.config.no_python and view.script_pid != view.pid and has_joined
         return departures.vanished(view, is_wrapped, self.in_loop, self._out.now)
 
     def _look_for_vanished_scripts(self) -> None:

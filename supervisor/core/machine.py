@@ -251,8 +251,6 @@ class Machine:
         if live.has_exited and (self._ender.stop or not failed):
             if live.in_loop and ended is None and self._ender.stop is None:
                 self._note_unfinished_loop(live)
-            elif self._ender.stop is None:
-                self._starter.note_end(live)
             self._ender.end(self._ender.outcome(live))
         elif self._ender.stop is not None:
             self._end_if_stop_is_late(live)

@@ -76,11 +76,6 @@ class Starter:
         elif not self._parts.policy.reports_steps:
             self._look_for_start(live)
 
-    def note_end(self, live: Live) -> None:
-        """A script that has finished had started, even if it never showed when."""
-        if not (live.point or live.runs_without_steps or self._parts.policy.reports_steps):
-            self._start_without_steps(live, assumed=True)
-
     def _look_for_start(self, live: Live) -> None:
         """Of a script that reports no steps. Its first collective is the only sign of that."""
         generation, waited_s = live.generation, self._out.awake - live.began_at
