@@ -18,6 +18,7 @@ from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint import metadata as dcp
 
 from ftsup.protocol.manifest import DamagedCheckpoint, NewerCheckpoint, is_plain_name
+from ftsup.protocol.reading import retried
 from ftsup.trainer.state.codec import StatePath, dotted
 from ftsup.trainer.state.frames import bytes_of, frame_of
 from ftsup.trainer.state.layout import RESERVED, STATE_FORMAT, RankState
@@ -57,6 +58,7 @@ def rank_state_path(rank: int) -> StatePath:
     return RESERVED, "state", str(rank)
 
 
+@retried
 def load_blob(path: Path, position: int, length: int, expected: Kind | None = None) -> torch.Tensor:
     with path.open("rb") as file:
         file.seek(position)
@@ -95,6 +97,7 @@ def _inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
+@retried
 def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     with _inside(folder, METADATA_NAME).open("rb") as file:
         metadata: dcp.Metadata = _MetadataUnpickler(file).load()

@@ -1,0 +1,41 @@
+"""Tries a failed read again. Shared storage fails now and then, with the data intact."""
+
+import errno
+import functools
+import time
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+PAUSES_S = (0.05, 0.5, 2.0)
+# These say what is at the path, or who may read it, so another try gets the same answer.
+_LASTING = {
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.EINVAL,
+    errno.EACCES,
+    errno.EPERM,
+    None,
+}
+
+
+def retried(read: Callable[P, T]) -> Callable[P, T]:
+    """For a function that opens what it reads, so that each try has a fresh descriptor."""
+
+    @functools.wraps(read)
+    def with_retries(*args: P.args, **options: P.kwargs) -> T:
+        for pause_s in PAUSES_S:
+            try:
+                return read(*args, **options)
+            except OSError as error:
+                if error.errno in _LASTING:
+                    raise
+            time.sleep(pause_s)
+        return read(*args, **options)
+
+    return with_retries
