@@ -10,6 +10,7 @@ import msgspec
 
 from ftsup.protocol.errors import UsageError
 from ftsup.protocol.faults import Fault, parse_fault
+from ftsup.protocol.reading import retried
 from ftsup.protocol.text import decode_text
 from ftsup.protocol.train_config import TrainConfig
 from ftsup.protocol.units import parse_duration
@@ -231,8 +232,7 @@ _KEYWORDS |= {"on_straggler", "model", "strategy"}
 def read_settings(path: Path) -> dict[str, Any]:
     """The settings that a TOML file spells out, in canonical form, without defaults."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
+        data = _read(path)
         if len(data) > MAX_CONFIG_BYTES:
             raise UsageError(f"{path} is over 1 MB, too large for a config file; check the path")
         return canonical(tomllib.loads(decode_text(data)))
@@ -242,6 +242,12 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
+
+
+@retried
+def _read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MAX_CONFIG_BYTES + 1)
 
 
 def canonical(settings: dict[str, Any]) -> dict[str, Any]:

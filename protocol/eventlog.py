@@ -30,6 +30,10 @@ _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 _PADDING = b" \t\r\n\0"
 
 
+class HeadlessLog(UsageError):
+    """The file does not begin with `supervisor_started`."""
+
+
 class _Envelope(msgspec.Struct):
     e: str
     format: object = None
@@ -198,16 +202,23 @@ class LogReader:
                 f"and this ftsup reads format {ev.LOG_FORMAT}; upgrade ftsup"
             )
         if events or self._wrong_header:
-            raise UsageError(
+            raise HeadlessLog(
                 f"the first line of {self.path}, `supervisor_started`, is missing or damaged; "
                 "use the run's whole, unedited events.jsonl"
             )
         # A supervisor that died in its first write leaves the beginning of a header.
         if not _HEADER.startswith(_trimmed(data)[: len(_HEADER)]):
-            raise UsageError(
+            raise HeadlessLog(
                 f"{self.path} is not an ftsup event log; name a run directory or its events.jsonl"
             )
         return []
+
+
+def first_time(path: Path) -> float | None:
+    """Of the first event that can be read, in a log that may have lost its head."""
+    reader = LogReader(path)
+    reader._begun = True
+    return next((event.t for event in reader.read()), None)
 
 
 def _trimmed(line: bytes) -> bytes:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from ftsup.protocol.errors import UsageError
+from ftsup.protocol.reading import retried
 
 _GZIP = b"\x1f\x8b"
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -35,24 +36,30 @@ class LogFile:
 
     def read(self, offset: int, size: int) -> bytes:
         try:
-            if self._unpacked is not None:
-                return self._read_unpacked(self._unpacked, offset, size)
-            # Opening a pipe would wait for ever.
-            if not stat.S_ISREG((status := os.stat(self.path)).st_mode):
-                raise UsageError(f"{self.path} is not a file; name a run or its events.jsonl")
-            # Those who follow a log ask many times a second, mostly for a line or for nothing.
-            size_there = min(size, max(status.st_size - offset, 0))
-            if self._checked and not size_there:
-                return b""
-            fd = os.open(self.path, os.O_RDONLY)
-            try:
-                if not self._checked and self._begin(os.pread(fd, 2, 0)):
-                    return self.read(offset, size)
-                return os.pread(fd, size_there, offset)
-            finally:
-                os.close(fd)
+            if self._unpacked is None and (data := self._read_plain(offset, size)) is not None:
+                return data
+            assert self._unpacked is not None
+            return self._read_unpacked(self._unpacked, offset, size)
         except OSError as error:
             raise UsageError(f"cannot read {self.path}: {error.strerror or error}") from None
+
+    @retried
+    def _read_plain(self, offset: int, size: int) -> bytes | None:
+        """None if the file turns out to be packed."""
+        # Opening a pipe would wait for ever.
+        if not stat.S_ISREG((status := os.stat(self.path)).st_mode):
+            raise UsageError(f"{self.path} is not a file; name a run or its events.jsonl")
+        # Those who follow a log ask many times a second, mostly for a line or for nothing.
+        size_there = min(size, max(status.st_size - offset, 0))
+        if self._checked and not size_there:
+            return b""
+        fd = os.open(self.path, os.O_RDONLY)
+        try:
+            if not self._checked and self._begin(os.pread(fd, 2, 0)):
+                return None
+            return os.pread(fd, size_there, offset)
+        finally:
+            os.close(fd)
 
     def share_read(self, offset: int) -> float:
         """Roughly how much of the file lies before `offset`."""

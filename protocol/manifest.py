@@ -1,6 +1,7 @@
 """`manifest.json`, which makes a checkpoint folder a committed one, and the folders' names."""
 
 import re
+import stat
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import msgspec
 import xxhash
 
 from ftsup.protocol.errors import FtsupError
+from ftsup.protocol.reading import retried
 
 MANIFEST_FORMAT = 1
 MANIFEST_NAME = "manifest.json"
@@ -18,7 +20,19 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 
 
 class DamagedCheckpoint(FtsupError):
-    pass
+    """A file is missing, or has the wrong bytes."""
+
+
+class UnreadableCheckpoint(FtsupError):
+    """The storage gave an error. It may well be intact, so it is never set aside or passed over."""
+
+    def __init__(self, name: str, error: OSError) -> None:
+        self.reason = error.strerror or str(error)
+        super().__init__(
+            f"{name} cannot be read: {self.reason}. It may be intact, so nothing was changed. "
+            "Try again when the storage works; or, to use an older checkpoint, move this one out "
+            "of checkpoints/"
+        )
 
 
 class NewerCheckpoint(FtsupError):
@@ -96,11 +110,16 @@ def decode_manifest(data: bytes) -> Manifest:
     return manifest
 
 
+@retried
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_NAME
-    if not path.is_file():
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        status = None
+    if status is None or not stat.S_ISREG(status.st_mode):
         raise DamagedCheckpoint(f"{MANIFEST_NAME} is missing")
-    if path.stat().st_size > MAX_MANIFEST_BYTES:
+    if status.st_size > MAX_MANIFEST_BYTES:
         raise DamagedCheckpoint(f"{MANIFEST_NAME} is far too large")
     return decode_manifest(path.read_bytes())
 

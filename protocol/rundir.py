@@ -5,10 +5,12 @@ import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
 from ftsup.protocol.errors import UsageError
+from ftsup.protocol.reading import retried
 
 RUNS = Path("runs")
 MIRRORS = RUNS / "modal"
@@ -143,7 +145,7 @@ class RunDir:
 
     def holder(self) -> Holder | None:
         try:
-            return msgspec.json.decode(self.holder_file.read_bytes(), type=Holder)
+            return msgspec.json.decode(retried(self.holder_file.read_bytes)(), type=Holder)
         except (OSError, ValueError, msgspec.DecodeError):
             return None
 
@@ -214,12 +216,14 @@ def find_log(name: str | None) -> Path:
     return find_run(name).events
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    """Write `path` so that a reader, or a crash, sees the old content or the new."""
+def replace_file(path: Path, data: bytes, rest: IO[bytes] | None = None) -> None:
+    """Write `data`, then `rest`, so that a reader or a crash sees the old content or the new."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with temporary.open("wb") as file:
             file.write(data)
+            while rest is not None and (block := rest.read(1 << 20)):
+                file.write(block)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +10,11 @@ from pathlib import Path
 import msgspec
 
 from ftsup.protocol.config import RunConfig, config_settings
-from ftsup.protocol.eventlog import fold_log
+from ftsup.protocol.eventlog import first_time, fold_log
 from ftsup.protocol.events import LOG_FORMAT, SupervisorStarted
 from ftsup.protocol.fold import RunState
-from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.reading import retried
+from ftsup.protocol.rundir import RunDir, replace_file
 from ftsup.protocol.text import clip
 from ftsup.protocol.version import __version__
 from ftsup.supervisor.core.setup import Past
@@ -105,6 +107,15 @@ def opening_event(startup: Startup, host: str, now: float) -> SupervisorStarted:
     )
 
 
+def restore_first_line(run: RunDir, config: RunConfig) -> None:
+    """Give the log a new `supervisor_started`, so that the rest of it can be read again."""
+    earlier = Startup(str(run.path), config, -1, [], {}, {}, [])
+    header = opening_event(earlier, "unknown", first_time(run.events) or time.time())
+    with run.events.open("rb") as rest:
+        replace_file(run.events, msgspec.json.encode(header) + b"\n", rest)
+
+
+@retried
 def read_history(run: RunDir) -> RunState:
     has_log = run.events.is_file() and run.events.stat().st_size > 0
     return fold_log(run.events, keep_metrics=False) if has_log else RunState(keep_metrics=False)

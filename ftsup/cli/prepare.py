@@ -1,8 +1,10 @@
 """Turns a command line into a checked, locked run. Until all is well, it changes nothing."""
 
+import errno
 import os
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ from ftsup.protocol.config import (
     read_settings,
 )
 from ftsup.protocol.errors import UsageError
+from ftsup.protocol.eventlog import HeadlessLog
 from ftsup.protocol.faults import parse_fault
 from ftsup.protocol.keys import make_secret, read_keys
 from ftsup.protocol.rundir import RUNS, RunDir, replace_file
@@ -37,10 +40,12 @@ from ftsup.supervisor.host.memory import available_bytes
 from ftsup.supervisor.host.storage import check_storage
 from ftsup.supervisor.resume import check_resume
 from ftsup.supervisor.source import source_files, source_hashes
-from ftsup.supervisor.startup import Meeting, Startup, read_history
+from ftsup.supervisor.startup import Meeting, Startup, read_history, restore_first_line
 from ftsup.supervisor.store.catalog import is_intact, newest_manifest, scan
 
 _GIVEN_AS_OPTIONS = ("model", "strategy", "steps", "seed", "data")
+# Linux allows 4,096 bytes, of which some are needed for the files in the run directory.
+_LONGEST_NAME, _LONGEST_PATH = 255, 3900
 
 
 @dataclass
@@ -64,14 +69,28 @@ class AlreadyFinished:
 
 
 def prepare(wishes: Wishes) -> Startup | AlreadyFinished:
+    try:
+        return _prepare(wishes)
+    except OSError as error:
+        remedy = "check the storage and try again"
+        if error.errno == errno.ENAMETOOLONG:
+            remedy = "choose a shorter name"
+        where = error.filename or wishes.run_dir or RUNS
+        raise UsageError(f"cannot use {where}: {error.strerror or error}; {remedy}") from None
+
+
+def _prepare(wishes: Wishes) -> Startup | AlreadyFinished:
     run = None if wishes.run_dir is None else RunDir(wishes.run_dir.absolute())
     if run is not None:
         _check_is_ours(run)
     before = load_config(run.config) if run is not None and run.config.exists() else None
     config, gpus, notices = _settle(wishes, before, has_state=bool(run and scan(run)))
     identity: dict[str, str] = {}
+    standby = config.standby
     if config.builtin:
         config, identity = _plan_training(config, gpus, notices)
+    # What fits in memory is decided anew at each start.
+    stored = replace(config, standby=standby)
     code = source_hashes(source_files(config))
     meeting = wishes.meeting
     if wishes.rendezvous is not None and config.cluster is not None:
@@ -79,8 +98,10 @@ def prepare(wishes: Wishes) -> Startup | AlreadyFinished:
 
         # Every host looks, so that none is left waiting for a coordinator that has refused.
         has_past = run is not None and not _is_starting(run)
-        if run and has_past and (finished := _look_back(run, before, config, identity, code, [])):
-            return finished
+        # Only the coordinator may mend the log.
+        with suppress(HeadlessLog):
+            if run and has_past and (done := _look_back(run, before, stored, identity, code, [])):
+                return done
         run, meeting = meet(wishes.rendezvous, config.cluster, run)
     if run is not None and meeting is not None and not meeting.coordinates:
         read_keys(run)
@@ -95,10 +116,18 @@ def prepare(wishes: Wishes) -> Startup | AlreadyFinished:
             f"cannot use {where}: {error.strerror}; choose another --run-dir"
         ) from None
     try:
-        if finished := _look_back(run, before, config, identity, code, notices):
+        try:
+            finished = _look_back(run, before, stored, identity, code, notices)
+        except HeadlessLog:
+            if before is None and newest_manifest(run) is None:
+                raise
+            restore_first_line(run, before or stored)
+            notices.append("the log had lost its beginning; a new first line keeps the rest in use")
+            finished = _look_back(run, before, stored, identity, code, notices)
+        if finished:
             os.close(lock_fd)
             return finished
-        _lay_out(run, config)
+        _lay_out(run, stored)
     except BaseException:
         os.close(lock_fd)
         raise
@@ -114,9 +143,10 @@ def _look_back(
     notices: list[str],
 ) -> AlreadyFinished | None:
     """Raises UsageError if the run cannot be resumed like this."""
-    manifest, history = newest_manifest(run), read_history(run)
-    if manifest is not None:
-        notices += check_resume(before, config, manifest, identity, code)
+    manifest = newest_manifest(run)
+    differences = check_resume(before, config, manifest, identity, code) if manifest else []
+    history = read_history(run)
+    notices += differences
     finished = history.ended is not None and history.ended.state == "finished"
     same_code = manifest is None or manifest.code == code
     same_job = before is not None and _job(before) == _job(config) and same_code
@@ -138,6 +168,12 @@ def _job(config: RunConfig) -> object:
 
 
 def _check_is_ours(run: RunDir) -> None:
+    path = os.fsencode(run.path)
+    if len(path) > _LONGEST_PATH or any(len(name) > _LONGEST_NAME for name in path.split(b"/")):
+        raise UsageError(
+            f"--run-dir is too long: a folder's name can have {_LONGEST_NAME} bytes, and the whole "
+            f"path {_LONGEST_PATH}; choose a shorter one"
+        )
     if os.path.exists(run.path) and not os.path.isdir(run.path):
         raise UsageError(f"--run-dir {run.path} is a file; name a directory")
     if os.path.exists(run.config) and not (

@@ -4,13 +4,11 @@ Each host writes the shares that it holds. The coordinator joins them, and alone
 """
 
 import itertools
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
 
 from ftsup.protocol.launch import Copy, WriterRole
-from ftsup.protocol.manifest import unfinished_name
 from ftsup.supervisor.cluster import wire
 from ftsup.supervisor.cluster.fleet import Answers, Fleet
 from ftsup.supervisor.cluster.snapshots import (
@@ -49,7 +47,7 @@ class ClusterCheckpoints(Checkpoints):
         self.fleet.tell(hosts, wire.Survey(ticket))
 
     def write_snapshot(self, order: do.WriteSnapshot) -> None:
-        folder = self._context.run.checkpoints / unfinished_name(0, 0, secrets.token_hex(4))
+        folder = self._new_folder(0, 0)
         write = self._write = Write(order.step or 0, folder, order.skipped_steps, of_parts=False)
         if order.step != self._leased:
             self._set_lease(None)
@@ -69,8 +67,8 @@ class ClusterCheckpoints(Checkpoints):
             self._survey(self.fleet.may_hold_snapshots, partial(self._choose, write, tries - 1))
 
     def _write_parts(self, write: Write, snapshot: Scattered) -> None:
-        name = unfinished_name(snapshot.step, snapshot.generation, secrets.token_hex(4))
-        write.step, write.folder = snapshot.step, write.folder.with_name(name)
+        write.step = snapshot.step
+        write.folder = self._new_folder(snapshot.generation, snapshot.step)
         by_host: dict[int, list[Copy]] = defaultdict(list)
         for first, *_ in snapshot.by_rank:
             by_host[first.host].append(first)
@@ -91,11 +89,11 @@ class ClusterCheckpoints(Checkpoints):
 
         self.fleet.expect(ticket, by_host, written)
         for host, copies in by_host.items():
-            self.fleet.tell([host], wire.WriteParts(ticket, name, write.step, copies))
+            self.fleet.tell([host], wire.WriteParts(ticket, write.folder.name, write.step, copies))
 
-    def abort(self) -> None:
+    def abort(self, why: str | None = None) -> None:
         self.fleet.tell(self.fleet.names, wire.AbortParts())
-        super().abort()
+        super().abort(why)
 
     def find_restore_point(self, order: do.FindRestorePoint) -> None:
         lineup = self.fleet.lineup_of(order.devices)
@@ -116,7 +114,7 @@ class ClusterCheckpoints(Checkpoints):
 
     def _finish(self, write: Write, result: Result) -> None:
         super()._finish(write, result)
-        if self._after_the_write is not None:
+        if self._after_the_write is not None and self._write is None:
             order, self._after_the_write = self._after_the_write, None
             self._settle_on(order, None)
 

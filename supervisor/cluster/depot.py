@@ -14,6 +14,7 @@ import msgspec
 import zmq
 
 from ftsup.protocol.keys import Keys
+from ftsup.protocol.reading import retried
 from ftsup.protocol.rundir import RunDir
 from ftsup.supervisor.cluster import parcels
 from ftsup.supervisor.cluster.gate import Gate
@@ -84,6 +85,7 @@ class Depot:
                 return place
         raise ValueError(f"{path!r} is no file that another host may ask this of")
 
+    @retried
     def _read(self, request: parcels.Read) -> bytes:
         with self._place(parcels.READABLE, request.path).open("rb") as file:
             file.seek(request.offset)

@@ -62,7 +62,7 @@ class Ender:
         out, grace_s = self._out, self._config.grace_s
         if request.now:
             self.end(Ending("stopped", EXIT_STOPPED, request.reason, saves=False))
-            out.emit(do.AbortWrite())
+            out.emit(do.AbortWrite("the run was told to stop at once"))
         if request.now or self.stop is not None:
             return
         # With snapshots, half the grace is kept for the writer, should the ranks not stop.
@@ -97,7 +97,7 @@ class Ender:
         saver, ending, out = self._saver, self.ending, self._out
         out_of_grace = self.stop is not None and committing_s > self._config.grace_s
         settled = saver.is_done or saver.is_stuck or (out_of_grace and saver.failures)
-        if ending.saves and (saver.is_writing or not settled):
+        if ending.saves and (saver.has_a_writer or not settled):
             return False
         unsaved = not saver.is_done or (saver.committed or 0) < saver.final_step
         if ending.saves and unsaved and ending.state == "finished":

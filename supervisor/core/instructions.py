@@ -143,6 +143,8 @@ class DiscardParts:
 class AbortWrite:
     """The write under way then ends, soon, with one of its usual answers."""
 
+    why: str | None = None
+
 
 @dataclass(frozen=True)
 class AnswerSave:

@@ -29,6 +29,7 @@ class Saver:
         self._out, self._skipped_steps = out, skipped_steps
         self._max_failures, self._keep = config.max_save_failures, config.keep
         self._timeout_s = config.timeouts.seconds("save")
+        self._too_slow = f"it took longer than timeouts.save, {config.timeouts.save}"
         self.interval = Interval(config, setup.past, out)
         self.protection: msg.Protection | None = None
         self.training: Generation | None = None
@@ -69,6 +70,15 @@ class Saver:
     @property
     def is_writing(self) -> bool:
         return self._writing is not None or bool(self._joins)
+
+    @property
+    def has_a_writer(self) -> bool:
+        """Parts that only wait for another try do not count."""
+        return self._writing is not None
+
+    @property
+    def _is_ending(self) -> bool:
+        return self._reason in ("final", "stop")
 
     @property
     def is_done(self) -> bool:
@@ -130,6 +140,12 @@ class Saver:
             self._note_failure(WriteFailed(part.step, error))
             return
         skipped = tuple(self._skipped_steps)
+        if self.failures:
+            # Newer parts replace those that wait for another try, and free their space.
+            while self._joins:
+                waiting = self._joins.popleft()
+                self._out.emit(do.DiscardParts(waiting.generation, waiting.step))
+            self._retry_at = 0.0
         self._joins.append(do.JoinParts(generation.number, part.step, generation.size, skipped))
         self.tick()
 
@@ -141,6 +157,7 @@ class Saver:
         else:
             self._tickets.append(ticket)
             self._want("request", self._step)
+            self._retry_at = 0.0
             self.tick()
             return
         self._out.emit(do.AnswerSave(ticket, None, problem))
@@ -153,7 +170,8 @@ class Saver:
         """Write the last checkpoint: that of `step`, or with None, the newest snapshot."""
         if self.tracks_state:
             self._reason, self._least_step, self._exact_step = reason, step or 0, None
-            self._asked = False
+            # The disk may have room again, and a stop cannot wait for the back-off.
+            self._asked, self._retry_at = False, 0.0
             self.training = None
             self._last_look = step is None
             self.final_step = self.final_step if step is None else step
@@ -176,10 +194,13 @@ class Saver:
         if self._writing is not None:
             if awake > self._writing.deadline:
                 self._writing.deadline = awake + self._timeout_s
-                self._out.emit(do.AbortWrite())
+                self._out.emit(do.AbortWrite(self._too_slow))
             return
         if self._joins:
-            self._start(self._joins.popleft())
+            # A recovery waits for the join, so then there is no pause between tries.
+            recovering = self.training is None and not self._is_ending
+            if (recovering or awake >= self._retry_at) and not self.has_given_up:
+                self._start(self._joins.popleft())
             return
         due_s = self.interval.seconds
         if self.training and due_s and awake - self._saved_at >= due_s and self._reason is None:
@@ -207,7 +228,7 @@ class Saver:
                 self._retry_join(write.order)
         else:
             if isinstance(result, Committed):
-                is_last = self._reason in ("final", "stop") and result.step >= self.final_step > 0
+                is_last = self._is_ending and result.step >= self.final_step > 0
                 self._note_commit(
                     result, self._reason if is_last and self._reason else write.reason
                 )
@@ -220,7 +241,9 @@ class Saver:
 
     def _retry_join(self, join: do.JoinParts) -> None:
         """The ranks have gone on, so the parts are the only copy of that step."""
-        if self._joins or self.held or self.failures % _TRIES_PER_JOIN == 0:
+        # Until the end they can write new ones, which helps if these are damaged.
+        replaceable = not self._is_ending and self.failures % _TRIES_PER_JOIN == 0
+        if self._joins or self.held or replaceable:
             self._out.emit(do.DiscardParts(join.generation, join.step))
         else:
             self._joins.append(join)
@@ -232,17 +255,19 @@ class Saver:
         )
         self.checkpoints = sorted({*self.checkpoints, step})[-self._keep :]
         self.state_digest, self.failures, self._saved_at = digest, 0, self._out.awake
+        self._retry_at = 0.0
         # A synchronous save costs what it stalls. One in the background is charged in full.
         in_memory = self.protection == "memory"
         self.interval.note_cost(result.write_s if in_memory else self._parts_s)
         self.interval.update(in_memory)
 
     def _note_failure(self, failure: WriteFailed) -> None:
-        self._out.log(ev.CheckpointFailed(self._out.now, failure.step, failure.error))
+        error = failure.error.strip() or "no reason was given; see logs/writer.log"
+        self._out.log(ev.CheckpointFailed(self._out.now, failure.step, error))
         delay_s = min(_FIRST_RETRY_S * 2 ** min(self.failures, 20), _LONGEST_RETRY_S)
         self.failures += 1
-        self.last_error, self._retry_at = failure.error, self._out.awake + delay_s
-        self._answer(None, f"the checkpoint could not be written: {failure.error}")
+        self.last_error, self._retry_at = error, self._out.awake + delay_s
+        self._answer(None, f"the checkpoint could not be written: {error}")
         self._want("interval", (self.committed or 0) + 1)
 
     def _want(self, reason: str, least_step: int) -> None:

@@ -87,9 +87,9 @@ def restore_checkpoint(
 
 
 def restore_bundle(shelf: Shelf, blob: Blob | None, folder: Path) -> None:
-    """A damaged one is no loss: it is only a cache, or a convenience."""
+    """A damaged or unreadable one is no loss: it is only a cache, or a convenience."""
     if blob is not None:
-        with suppress(Damaged), tempfile.TemporaryFile() as packed:
+        with suppress(Damaged, OSError), tempfile.TemporaryFile() as packed:
             shelf.copy(blob, packed)
             packed.seek(0)
             bundles.unpack(packed, folder)

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from ftsup.protocol.errors import UsageError
+from ftsup.protocol.reading import retried
 from ftsup.supervisor.modal.job import DATA_MOUNT, FINEWEB, in_container
 from ftsup.supervisor.modal.record import Blob
 from ftsup.supervisor.modal.shelf import blocks_of, pour
@@ -60,6 +61,7 @@ def _receipt(shard: Path) -> Path:
     return shard.with_name(f".{shard.name}.json")
 
 
+@retried
 def _is_whole(shard: Path, read_back: bool) -> bool:
     try:
         receipt = msgspec.json.decode(_receipt(shard).read_bytes(), type=Blob)

@@ -18,6 +18,7 @@ from ftsup.protocol.manifest import (
     checkpoint_name,
     decode_manifest,
 )
+from ftsup.protocol.reading import retried
 from ftsup.supervisor.modal.record import CHECKPOINTS, RECORDS, Blob, Kept, Record, decode_record
 
 _BLOCK_BYTES = 4 << 20
@@ -118,10 +119,24 @@ class MountedShelf(Shelf):
 
     def names(self, folder: str) -> list[str]:
         try:
-            return os.listdir(self.folder / folder)
+            return _list(self.folder / folder)
         except _ABSENT:
             return []
 
     def blocks(self, path: str) -> Iterator[bytes]:
-        with (self.folder / path).open("rb") as file:
-            yield from blocks_of(file)
+        offset = 0
+        while block := _read_block(self.folder / path, offset):
+            offset += len(block)
+            yield block
+
+
+@retried
+def _list(folder: Path) -> list[str]:
+    return os.listdir(folder)
+
+
+@retried
+def _read_block(path: Path, offset: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(_BLOCK_BYTES)

@@ -116,7 +116,7 @@ class Worker:
         for record in shelf.records()[:1]:
             restore.restore_bundle(shelf, record.compiled, compile_cache())
             for kept in record.checkpoints[-1:]:
-                with suppress(Damaged):
+                with suppress(Damaged, OSError):
                     shelf.copy_checkpoint(kept, self._run.checkpoints)
 
     def _supervise(self) -> str:

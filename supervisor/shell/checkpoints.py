@@ -1,5 +1,6 @@
 """Runs the writer, commits what it wrote, and finds the state from which to restore."""
 
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ import msgspec
 from ftsup.protocol.errors import FtsupError
 from ftsup.protocol.events import CheckpointRemoved
 from ftsup.protocol.launch import WriterRole
-from ftsup.protocol.manifest import checkpoint_name, unfinished_name
+from ftsup.protocol.manifest import Manifest, checkpoint_name, unfinished_name
 from ftsup.protocol.snapshot import SLOTS, Snapshot
 from ftsup.protocol.text import clip
 from ftsup.supervisor.core import inputs
@@ -21,7 +22,7 @@ from ftsup.supervisor.shell.durability import Durability
 from ftsup.supervisor.shell.forks import ForkServer
 from ftsup.supervisor.shell.writer_process import WriterProcess
 from ftsup.supervisor.store.catalog import scan
-from ftsup.supervisor.store.commit import Store, remove
+from ftsup.supervisor.store.commit import Abandoned, Attempt, Store, remove
 
 Result = inputs.Committed | inputs.WriteFailed | inputs.NothingToWrite
 
@@ -30,11 +31,15 @@ Result = inputs.Committed | inputs.WriteFailed | inputs.NothingToWrite
 class Write:
     step: int
     folder: Path
+    """Of this try alone."""
     skipped_steps: tuple[int, ...]
     of_parts: bool
     """The ranks wrote the data, so a failure leaves it in place for another try."""
     began: float = field(default_factory=time.monotonic)
     process: WriterProcess | None = None
+    attempt: Attempt = field(default_factory=Attempt)
+    result: inputs.Committed | None = None
+    """Set just before the attempt is committed."""
 
 
 class Checkpoints:
@@ -57,12 +62,14 @@ class Checkpoints:
         self._steps = [checkpoint.step for checkpoint in scan(context.run)]
         self._had_checkpoints = bool(self._steps or context.journal.state.checkpoints)
         self._write: Write | None = None
+        self._parts: dict[tuple[int, int], Path] = {}
+        """Where the last try has left the parts of a generation and step. For the disk's thread."""
         self.tear_next = False
         """An injected fault: the next writer dies half-way."""
         self._on_disk(self._remove_debris)
 
     def _remove_debris(self) -> None:
-        with suppress(OSError):
+        with suppress(OSError, FtsupError):
             self._store.remove_debris()
 
     def _removed(self, step: int, reason: str) -> None:
@@ -89,11 +96,12 @@ class Checkpoints:
             self._pages.set_lease(None)
             self._context.feed(inputs.NothingToWrite())
             return
-        folder = self._folder(snapshot.generation, snapshot.step)
+        folder = self._new_folder(snapshot.generation, snapshot.step)
         role = WriterRole(
             str(folder), snapshot.step, len(snapshot.slots), self._context.memory.handle
         )
-        self._start_writer(role, order.skipped_steps)
+        self._write = Write(snapshot.step, folder, order.skipped_steps, of_parts=False)
+        self._run_writer(self._write, role)
 
     def _lease(self, step: int | None) -> Snapshot | None:
         if step is not None and self._pages.lease() == step and (kept := self._pages.find(step)):
@@ -106,48 +114,67 @@ class Checkpoints:
         return None
 
     def join_parts(self, order: do.JoinParts) -> None:
-        folder = self._folder(order.generation, order.step)
-        self._start_writer(
-            WriterRole(str(folder), order.step, order.world_size, None), order.skipped_steps
-        )
+        key, folder = (order.generation, order.step), self._new_folder(order.generation, order.step)
+        write = self._write = Write(order.step, folder, order.skipped_steps, of_parts=True)
+        role = WriterRole(str(folder), order.step, order.world_size, None)
+
+        def take_parts() -> None:
+            write.attempt.check()
+            try:
+                self._store.hand_over(self._parts_folder(*key), folder)
+            finally:
+                if folder.exists():
+                    self._parts[key] = folder
+            self._context.loop.post(lambda: self._run_writer(write, role))
+
+        self._on_disk(lambda: self._try(write, take_parts))
 
     def discard_parts(self, order: do.DiscardParts) -> None:
-        self._discard(self._folder(order.generation, order.step))
-
-    def _discard(self, folder: Path) -> None:
         def work() -> None:
             with suppress(OSError):
-                remove(folder)
+                remove(self._parts_folder(order.generation, order.step))
+            self._parts.pop((order.generation, order.step), None)
 
         self._on_disk(work)
 
-    def _folder(self, generation: int, step: int) -> Path:
-        return self._context.run.checkpoints / unfinished_name(step, generation)
+    def _parts_folder(self, generation: int, step: int) -> Path:
+        as_written = self._context.run.checkpoints / unfinished_name(step, generation)
+        return self._parts.get((generation, step), as_written)
 
-    def _start_writer(self, role: WriterRole, skipped_steps: tuple[int, ...]) -> None:
-        self._write = Write(role.step, Path(role.folder), skipped_steps, role.memory is None)
-        self._run_writer(self._write, role)
+    def _new_folder(self, generation: int, step: int) -> Path:
+        name = unfinished_name(step, generation, secrets.token_hex(4))
+        return self._context.run.checkpoints / name
 
     def _run_writer(self, write: Write, role: WriterRole) -> None:
         def ended(problem: str | None) -> None:
             if problem is None:
-                self._on_disk(lambda: self._commit(write))
+                # A thread of its own, so that a stalled try holds up no later one.
+                self._context.loop.in_thread(lambda: self._try(write, lambda: self._seal(write)))
             else:
                 self._on_disk(lambda: self._fail(write, problem))
 
-        role.die_half_way, self.tear_next = self.tear_next, False
-        write.process = WriterProcess(self._context, self._helpers, role, ended)
+        if self._write is write:
+            role.die_half_way, self.tear_next = self.tear_next, False
+            write.process = WriterProcess(self._context, self._helpers, role, ended)
 
-    def _commit(self, write: Write) -> None:
+    def _try(self, write: Write, work: Callable[[], object]) -> None:
         try:
-            manifest = self._store.commit(write.folder, write.step, write.skipped_steps)
+            work()
         except (OSError, FtsupError, msgspec.DecodeError) as error:
-            self._fail(write, str(error))
-            return
+            self._fail(write, str(error) or type(error).__name__)
+
+    def _seal(self, write: Write) -> None:
+        manifest = self._store.seal(write.folder, write.step, write.skipped_steps)
+        self._on_disk(lambda: self._try(write, lambda: self._publish(write, manifest)))
+
+    def _publish(self, write: Write, manifest: Manifest) -> None:
         size = sum(record.bytes for record in manifest.files.values())
-        write_s = round(time.monotonic() - write.began, 4)
+        result = inputs.Committed(write.step, size, 0.0, manifest.state_digest)
+        write.result = replace(result, write_s=round(time.monotonic() - write.began, 4))
+        self._store.publish(write.folder, manifest, write.attempt)
+        result = replace(result, write_s=round(time.monotonic() - write.began, 4))
+        self._parts = {key: path for key, path in self._parts.items() if key[1] > write.step}
         self._store.prune(write.step, self._durability.spared())
-        result = inputs.Committed(write.step, size, write_s, manifest.state_digest)
         self._context.loop.post(lambda: self._finish(write, result))
 
     def _fail(self, write: Write, problem: str) -> None:
@@ -158,20 +185,28 @@ class Checkpoints:
         self._context.loop.post(lambda: self._finish(write, result))
 
     def _finish(self, write: Write, result: Result) -> None:
+        if self._write is not write:
+            return
         if isinstance(result, inputs.Committed):
             self._steps.append(result.step)
             self._had_checkpoints = True
-        if self._write is write:
-            self._write = None
-            self._set_lease(None)
-            self._context.feed(result)
+        self._write = None
+        self._set_lease(None)
+        self._context.feed(result)
 
-    def abort(self) -> None:
-        """Give up on the write at once, even if the writer or the disk is beyond reach."""
-        if (write := self._write) is not None:
+    def abort(self, why: str | None = None) -> None:
+        """End the write at once, even if the writer or the disk is beyond reach."""
+        if (write := self._write) is None:
+            return
+        if write.attempt.abandon():
             if write.process is not None:
                 write.process.abort()
-            self._finish(write, inputs.WriteFailed(write.step, "the write was given up"))
+            problem = f"{Abandoned()}: {why}" if why else str(Abandoned())
+            self._finish(write, inputs.WriteFailed(write.step, problem))
+        else:
+            # Only the pruning is still under way.
+            assert write.result is not None
+            self._finish(write, write.result)
 
     def tick(self) -> None:
         if self._write is not None and self._write.process is not None:

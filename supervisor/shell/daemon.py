@@ -215,7 +215,7 @@ class Supervisor:
             case do.DiscardParts():
                 checkpoints.discard_parts(order)
             case do.AbortWrite():
-                checkpoints.abort()
+                checkpoints.abort(order.why)
             case do.AnswerSave():
                 self._requests.answer_save(order)
             case do.Exit():

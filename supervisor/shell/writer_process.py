@@ -25,6 +25,7 @@ class WriterProcess:
     ) -> None:
         """`ended` is told the problem, or None."""
         self._ended, self._log = ended, context.log_file("writer")
+        self._said_before = last_output(self._log)
         self._pid: int | None = None
         self._aborted = False
         self._stopped_since: float | None = None
@@ -51,10 +52,16 @@ class WriterProcess:
 
     def _exited(self, code: int) -> None:
         self._pid = None
-        if code < 0 or self._aborted:
+        if self._aborted:
+            self._ended("the write was given up")
+        elif code < 0:
             self._ended(f"the writer was killed by {signal_name(-code)}")
         elif code > 1:
             # On a full disk the writer cannot even log, so its exit code is the errno.
             self._ended(os.strerror(code))
+        elif code == 0:
+            self._ended(None)
+        elif (said := last_output(self._log)) and said != self._said_before:
+            self._ended(said.rpartition("\n")[2])
         else:
-            self._ended(last_output(self._log).rpartition("\n")[2] if code else None)
+            self._ended(f"the writer failed, and could not say why in logs/{self._log.name}")

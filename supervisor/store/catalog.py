@@ -1,6 +1,7 @@
 """Finds checkpoints by scanning, and verifies them against their manifests. It changes nothing."""
 
 import os
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +12,12 @@ from ftsup.protocol.manifest import (
     DamagedCheckpoint,
     FileRecord,
     Manifest,
+    UnreadableCheckpoint,
     checkpoint_name,
     checkpoint_step,
     read_manifest,
 )
+from ftsup.protocol.reading import retried
 from ftsup.protocol.rundir import RunDir
 
 _BLOCK_BYTES = 1 << 20
@@ -26,6 +29,7 @@ class Checkpoint:
     path: Path
 
 
+@retried
 def scan(run: RunDir) -> list[Checkpoint]:
     """Oldest first."""
     try:
@@ -38,31 +42,40 @@ def scan(run: RunDir) -> list[Checkpoint]:
 
 
 def check_files(folder: Path, files: dict[str, FileRecord]) -> None:
-    """Read every byte back. Raises DamagedCheckpoint."""
+    """Read every byte back. Raises DamagedCheckpoint, or OSError if reads keep failing."""
     buffer = memoryview(bytearray(_BLOCK_BYTES))
     for name, record in files.items():
-        path = folder / name
-        if path.is_symlink() or not path.is_file():
-            raise DamagedCheckpoint(f"{name} is missing, or not a plain file")
-        if (size := path.stat().st_size) != record.bytes:
-            raise DamagedCheckpoint(f"{name} has {size:,} bytes instead of {record.bytes:,}")
-        digest = xxhash.xxh3_128()
-        with path.open("rb", buffering=0) as file:
-            while length := file.readinto(buffer):
-                digest.update(buffer[:length])
-        if digest.hexdigest() != record.xxh3_128:
-            raise DamagedCheckpoint(f"{name} does not match its checksum")
+        _check_file(folder / name, record, buffer)
+
+
+@retried
+def _check_file(path: Path, record: FileRecord, buffer: memoryview) -> None:
+    # Not `is_file()`, which answers False to some errors.
+    try:
+        status = path.lstat()
+    except FileNotFoundError:
+        status = None
+    if status is None or not stat.S_ISREG(status.st_mode):
+        raise DamagedCheckpoint(f"{path.name} is missing, or not a plain file")
+    if (size := status.st_size) != record.bytes:
+        raise DamagedCheckpoint(f"{path.name} has {size:,} bytes instead of {record.bytes:,}")
+    digest = xxhash.xxh3_128()
+    with path.open("rb", buffering=0) as file:
+        while length := file.readinto(buffer):
+            digest.update(buffer[:length])
+    if digest.hexdigest() != record.xxh3_128:
+        raise DamagedCheckpoint(f"{path.name} does not match its checksum")
 
 
 def verify(checkpoint: Checkpoint) -> Manifest:
-    """Raises DamagedCheckpoint with the reason, or NewerCheckpoint."""
+    """Raises DamagedCheckpoint with the reason, UnreadableCheckpoint or NewerCheckpoint."""
     try:
         manifest = read_manifest(checkpoint.path)
         if manifest.step != checkpoint.step:
             raise DamagedCheckpoint(f"its manifest is that of step {manifest.step}")
         check_files(checkpoint.path, manifest.files)
     except OSError as error:
-        raise DamagedCheckpoint(f"it cannot be read: {error.strerror}") from None
+        raise UnreadableCheckpoint(checkpoint.path.name, error) from None
     return manifest
 
 
@@ -75,12 +88,14 @@ def is_intact(run: RunDir, step: int) -> bool:
 
 
 def newest_manifest(run: RunDir) -> Manifest | None:
-    """Of the newest checkpoint that has a readable one. The data is not read."""
+    """Of the newest checkpoint whose manifest is not damaged. The data is not read."""
     for checkpoint in reversed(scan(run)):
         try:
             return read_manifest(checkpoint.path)
-        except (DamagedCheckpoint, OSError):
+        except (DamagedCheckpoint, FileNotFoundError):
             continue
+        except OSError as error:
+            raise UnreadableCheckpoint(checkpoint.path.name, error) from None
     return None
 
 

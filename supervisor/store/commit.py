@@ -1,4 +1,7 @@
-"""The only code that changes the checkpoints folder. One thread calls it, never the loop."""
+"""The only code that changes the checkpoints folder. The loop never calls it.
+
+`seal` touches only the folder of its own try, so any thread may run it. One thread does the rest.
+"""
 
 import errno
 import os
@@ -25,6 +28,7 @@ from ftsup.protocol.manifest import (
     checkpoint_name,
     encode_manifest,
 )
+from ftsup.protocol.reading import retried
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.version import __version__
 from ftsup.supervisor.store.catalog import Checkpoint, check_files, scan, verify
@@ -32,10 +36,42 @@ from ftsup.supervisor.store.catalog import Checkpoint, check_files, scan, verify
 _UNFINISHED = re.compile(r"\.unfinished-step-(\d+)-gen-\d+(-[0-9a-f]+)?")
 _SET_ASIDE = re.compile(r"(damaged|retired)-step-\d+-(\d+)")
 _DELETING = ".deleting-"
+_DCP_METADATA = ".metadata"
 
 
 class NoIntactCheckpoint(FtsupError):
     pass
+
+
+class Abandoned(FtsupError):
+    def __init__(self) -> None:
+        super().__init__("the write was given up")
+
+
+class Attempt:
+    """One try at a checkpoint. It is committed or abandoned, whichever a thread asks for first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._committed: bool | None = None
+
+    def _settle(self, committed: bool) -> bool:
+        with self._lock:
+            if self._committed is None:
+                self._committed = committed
+            return self._committed == committed
+
+    def abandon(self) -> bool:
+        """False if it is committed already."""
+        return self._settle(committed=False)
+
+    def commit(self) -> None:
+        if not self._settle(committed=True):
+            raise Abandoned
+
+    def check(self) -> None:
+        if self._committed is False:
+            raise Abandoned
 
 
 @dataclass
@@ -51,11 +87,15 @@ class Store:
     """Raises FtsupError if another supervisor has taken the run over."""
 
     def commit(self, folder: Path, step: int, skipped_steps: tuple[int, ...]) -> Manifest:
-        """Publish what the writer left in `folder`. Until the rename, nothing counts."""
-        report = msgspec.json.decode((folder / WRITER_REPORT_NAME).read_bytes(), type=WriterReport)
+        manifest = self.seal(folder, step, skipped_steps)
+        self.publish(folder, manifest, Attempt())
+        return manifest
+
+    def seal(self, folder: Path, step: int, skipped_steps: tuple[int, ...]) -> Manifest:
+        """Sync and check what the writer left in `folder`, and add the manifest."""
+        text = retried((folder / WRITER_REPORT_NAME).read_bytes)()
+        report = msgspec.json.decode(text, type=WriterReport)
         _sync_and_check(folder, report.files)
-        for name in set(os.listdir(folder)) - report.files.keys():
-            remove(folder / name)
         manifest = Manifest(
             format=MANIFEST_FORMAT,
             step=step,
@@ -74,13 +114,33 @@ class Store:
         # So that after a lost host the log is not behind the checkpoint.
         with suppress(OSError):
             sync(self.run.events)
-        target = self.run.checkpoints / checkpoint_name(step)
-        self.check_holder()
-        if os.path.lexists(target):
-            self._set_aside(Checkpoint(step, target), "retired")
-        folder.rename(target)
-        sync(self.run.checkpoints)
         return manifest
+
+    def publish(self, folder: Path, manifest: Manifest, attempt: Attempt) -> None:
+        """Give a sealed folder its name. If this raises, the folder is back where it was."""
+        target = self.run.checkpoints / checkpoint_name(manifest.step)
+        self.check_holder()
+        attempt.check()
+        if os.path.lexists(target):
+            self._set_aside(Checkpoint(manifest.step, target), "retired")
+        folder.rename(target)
+        try:
+            sync(self.run.checkpoints)
+            attempt.commit()
+        except (OSError, Abandoned):
+            target.rename(folder)
+            raise
+        # Only now, since another try would need them.
+        with suppress(OSError):
+            for name in set(os.listdir(target)) - {MANIFEST_NAME, *manifest.files}:
+                remove(target / name)
+
+    def hand_over(self, folder: Path, new: Path) -> None:
+        """Take the ranks' parts away from an earlier try, which may still be at work there."""
+        self.check_holder()
+        folder.rename(new)
+        for name in (MANIFEST_NAME, WRITER_REPORT_NAME, _DCP_METADATA):
+            (new / name).unlink(missing_ok=True)
 
     def prune(self, newest: int, spared: Collection[int | None] = ()) -> None:
         """After a commit. Failing at this is never fatal."""
@@ -100,6 +160,7 @@ class Store:
 
     def remove_debris(self, up_to: int | None = None) -> None:
         """Unfinished checkpoints after step `up_to` may still be being written."""
+        self.check_holder()
         names = os.listdir(self.run.checkpoints)
         doomed = [name for name in names if name.startswith(_DELETING)]
         for name in names:

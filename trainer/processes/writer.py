@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,7 @@ import torch
 
 from ftsup.protocol.launch import Copy, MemoryHandle, WriterRole
 from ftsup.protocol.manifest import WRITER_REPORT_NAME, WriterReport
+from ftsup.protocol.reading import retried
 from ftsup.protocol.snapshot import SnapshotMemory, header_of
 from ftsup.trainer.state import dcp_writer
 from ftsup.trainer.state.layout import Chunk
@@ -40,7 +42,9 @@ def write_checkpoint(role: WriterRole) -> int:
             report = _write_snapshot(folder, role, role.memory)
         (folder / WRITER_REPORT_NAME).write_bytes(msgspec.json.encode(report))
     except OSError as error:
-        print(error, file=sys.stderr, flush=True)
+        # The log is on the same disk, which may be full.
+        with suppress(OSError):
+            print(error, file=sys.stderr, flush=True)
         return min(error.errno or 1, 255)
     return 0
 
@@ -97,7 +101,7 @@ def _write_parts(folder: Path, copies: list[Copy], memory: SnapshotMemory) -> No
 def _join_parts(folder: Path, role: WriterRole) -> WriterReport:
     parts: list[dcp_writer.Part] = []
     while (path := dcp_writer.part_path(folder, len(parts))).exists():
-        parts.append(msgspec.msgpack.decode(path.read_bytes(), type=dcp_writer.Part))
+        parts.append(msgspec.msgpack.decode(retried(path.read_bytes)(), type=dcp_writer.Part))
     if role.die_half_way:
         os.kill(os.getpid(), signal.SIGKILL)
     if len(parts) != role.world_size:
