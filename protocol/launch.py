@@ -71,6 +71,8 @@ class RankRole(Role):
     snapshot_every: int | None = None
     ckpt_every_steps: int | None = None
     hosts: int = 1
+    run_location: str = ""
+    """The run directory by name, for a container that cannot see the supervisor's descriptors."""
 
     @property
     def ranks_per_host(self) -> int:
@@ -158,7 +160,12 @@ def encode_launch(value: object) -> str:
 def take_launch() -> Launch | None:
     """Read this process's instructions, and hide them from its children."""
     text = os.environ.pop(LAUNCH_VARIABLE, None)
-    return None if text is None else msgspec.convert(json.loads(text), Launch)
+    if text is None:
+        return None
+    launch = msgspec.convert(json.loads(text), Launch)
+    if isinstance(role := launch.role, RankRole) and not os.path.exists(role.run_dir):
+        role.run_dir = role.run_location or role.run_dir
+    return launch
 
 
 def send_frame(channel: socket.socket, message: ServerMessage, fd: int | None = None) -> None:

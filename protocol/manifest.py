@@ -83,6 +83,12 @@ def unfinished_name(step: int, generation: int, attempt: str = "") -> str:
     return f".unfinished-{checkpoint_name(step)}-gen-{generation}{attempt and '-'}{attempt}"
 
 
+def parts_of(name: str) -> tuple[int, int] | None:
+    """The step and the generation, if ranks write their parts in a folder of this name."""
+    match = re.fullmatch(r"\.unfinished-step-([0-9]{8,18})-gen-([0-9]{1,9})", name)
+    return (int(match[1]), int(match[2])) if match else None
+
+
 def is_plain_name(name: str) -> bool:
     """Whether a name from a checkpoint's own files stays inside its folder."""
     return re.fullmatch(r"[\w.\-]{1,200}", name, re.ASCII) is not None and name.strip(".") != ""

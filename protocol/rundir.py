@@ -1,8 +1,10 @@
 """Where things lie in a run directory, and which run a command means."""
 
 import os
+import re
 import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -54,6 +56,8 @@ class Holder(msgspec.Struct, omit_defaults=True):
     """Tells the supervisor from a later process that got the same pid."""
     endpoint: str
     remote: Remote | None = None
+    folder_inode: int | None = None
+    """Tells the run directory from a copy of it, whose `supervisor.json` names the same process."""
 
     def is_here(self) -> bool:
         shares_pids = self.remote is None or self.remote.pid_space in ("", pid_space())
@@ -93,8 +97,13 @@ class RunDir:
     path: Path
 
     @property
+    def location(self) -> Path:
+        """The absolute path by which a user finds it."""
+        return self.path.absolute()
+
+    @property
     def name(self) -> str:
-        return os.fsencode(self.path.absolute().name).decode(errors="replace")
+        return os.fsencode(self.location.name).decode(errors="replace")
 
     @property
     def events(self) -> Path:
@@ -121,6 +130,10 @@ class RunDir:
         return self.path / "supervisor.json"
 
     @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    @property
     def secret_file(self) -> Path:
         return self.path / "cluster.secret"
 
@@ -145,9 +158,12 @@ class RunDir:
 
     def holder(self) -> Holder | None:
         try:
-            return msgspec.json.decode(retried(self.holder_file.read_bytes)(), type=Holder)
+            holder = msgspec.json.decode(retried(self.holder_file.read_bytes)(), type=Holder)
+            is_copy = holder.folder_inode not in (None, self.path.stat().st_ino)
         except (OSError, ValueError, msgspec.DecodeError):
             return None
+        # Other hosts may number the same folder differently.
+        return None if is_copy and holder.remote is None and holder.is_here() else holder
 
     def is_live(self) -> bool:
         holder = self.holder()
@@ -176,6 +192,53 @@ class RunDir:
 
     def is_run(self) -> bool:
         return os.path.isfile(self.events) or os.path.isdir(self.checkpoints)
+
+
+@dataclass(frozen=True)
+class HeldRunDir(RunDir):
+    """An open run directory. Its paths lead through the descriptor, for this process's children
+    too, so they follow a move and never reach another directory that takes its name.
+    """
+
+    fd: int
+    given: Path
+
+    @classmethod
+    def open(cls, path: Path) -> "HeldRunDir":
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        return cls(path_to_descriptor(fd) or path.absolute(), fd, path.absolute())
+
+    @property
+    def location(self) -> Path:
+        with suppress(OSError):
+            if os.path.samestat(self.given.stat(), os.fstat(self.fd)):
+                return self.given
+        with suppress(OSError):
+            moved = self.path.readlink()
+            if moved.is_dir() and os.path.samestat(moved.stat(), os.fstat(self.fd)):
+                return moved
+        return self.given
+
+    def cut_off(self) -> None:
+        """From now on every path in it fails, in all processes at once."""
+        with suppress(OSError), open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), self.fd, inheritable=False)
+
+
+def path_to_descriptor(fd: int) -> Path | None:
+    """A path by which this process and its children reach that file, if /proc offers one."""
+    path = Path(f"/proc/{os.getpid()}/fd/{fd}")
+    with suppress(OSError):
+        # The folder is root's if the process has changed its user, or has capabilities.
+        is_open_to_children = path.parent.stat().st_uid == os.geteuid()
+        if is_open_to_children and os.path.samestat(path.stat(), os.fstat(fd)):
+            return path
+    return None
+
+
+def shorten_paths(text: str) -> str:
+    """Makes the paths of a held run directory relative to it, for a message."""
+    return re.sub(r"/proc/[0-9]+/fd/[0-9]+/", "", text)
 
 
 def list_runs() -> list[RunDir]:

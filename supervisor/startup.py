@@ -10,15 +10,17 @@ from pathlib import Path
 import msgspec
 
 from ftsup.protocol.config import RunConfig, config_settings
+from ftsup.protocol.errors import UsageError
 from ftsup.protocol.eventlog import first_time, fold_log
 from ftsup.protocol.events import LOG_FORMAT, SupervisorStarted
 from ftsup.protocol.fold import RunState
 from ftsup.protocol.reading import retried
-from ftsup.protocol.rundir import RunDir, replace_file
+from ftsup.protocol.rundir import HeldRunDir, RunDir, replace_file
 from ftsup.protocol.text import clip
 from ftsup.protocol.version import __version__
 from ftsup.supervisor.core.setup import Past
 from ftsup.supervisor.host.gpus import Gpu
+from ftsup.supervisor.host.lock import locked_folder
 from ftsup.supervisor.store.catalog import newest_manifest, scan
 
 
@@ -68,6 +70,14 @@ class Startup(msgspec.Struct):
     def is_member(self) -> bool:
         """Another host holds the run, and this one takes its orders."""
         return self.meeting is not None and not self.meeting.coordinates
+
+
+def hold_run(startup: Startup) -> HeldRunDir:
+    path = Path(startup.run_dir)
+    try:
+        return HeldRunDir.open(path if startup.is_member else locked_folder(startup.lock_fd, path))
+    except OSError as error:
+        raise UsageError(f"cannot open {path}: {error.strerror}; start the run again") from None
 
 
 def spare_devices(startup: Startup) -> tuple[int, ...]:

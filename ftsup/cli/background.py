@@ -22,7 +22,7 @@ from ftsup.protocol.summary import summarize, summarize_hosts
 from ftsup.protocol.text import count
 from ftsup.supervisor.cluster.addresses import host_name
 from ftsup.supervisor.shell.children import last_output, python_command
-from ftsup.supervisor.startup import Startup
+from ftsup.supervisor.startup import Startup, hold_run
 
 _DAEMON = "ftsup.supervisor.shell.daemon"
 _POLL_S = 0.05
@@ -38,7 +38,7 @@ def start_daemon(wishes: Wishes, as_json: bool) -> int:
     startup = prepare(wishes)
     if isinstance(startup, AlreadyFinished):
         return report_finished(startup, as_json)
-    run = RunDir(Path(startup.run_dir))
+    run = hold_run(startup)
     follower = Follower(run, quiet=as_json, config=startup.config)
     state, earlier = follower.state, list(follower.state.hosts.values())
     if wishes.rendezvous is not None and wishes.rendezvous.launched_from:
@@ -69,7 +69,7 @@ def start_daemon(wishes: Wishes, as_json: bool) -> int:
         )
     if as_json:
         print_json(
-            msgspec.to_builtins(summarize(state, not has_exited)) | {"run_dir": str(run.path)}
+            msgspec.to_builtins(summarize(state, not has_exited)) | {"run_dir": str(run.location)}
         )
     if state.ended is not None:
         return state.ended.exit_code

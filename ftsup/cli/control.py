@@ -80,11 +80,12 @@ def stop(
     from ftsup.cli.follower import Follower
     from ftsup.protocol import control
     from ftsup.protocol.errors import EXIT_FAILED
-    from ftsup.protocol.rundir import find_run
+    from ftsup.protocol.rundir import HeldRunDir, find_run
     from ftsup.protocol.summary import summarize
 
     found = find_run(run, to_change=True)
-    holder, follower = found.holder(), Follower(found, quiet=as_json)
+    # Held, since a slow save leaves time to move it.
+    holder, follower = found.holder(), Follower(HeldRunDir.open(found.path), quiet=as_json)
     can_tell = holder is not None and (holder.is_here() or holder.remote is not None)
     if holder is None or (can_tell and not found.is_live()):
         follower.say(f"run {found.name} is not running")

@@ -4,6 +4,7 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from rich.console import Console
@@ -15,6 +16,7 @@ from ftsup.cli.terminal import RankEcho
 from ftsup.protocol import events as ev
 from ftsup.protocol.config import RunConfig
 from ftsup.protocol.eventlog import LogReader
+from ftsup.protocol.feed import Feed
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.text import printable
 from ftsup.protocol.units import format_duration
@@ -37,9 +39,10 @@ class Follower:
         quiet: bool = False,
         progress: bool = False,
         config: RunConfig | None = None,
+        feed: Feed | None = None,
     ) -> None:
         """Give `config` for a run that is about to start. With `progress`, a script is heard."""
-        self._run = run
+        self._run, self._feed = run, feed
         self.echo: RankEcho | None = None
         if config is not None and not config.builtin and progress and not quiet:
             self.echo = RankEcho(run, config)
@@ -55,12 +58,17 @@ class Follower:
         self._bar: tuple[Progress, TaskID] | None = None
         self._line_at, self._line_step = 0.0, -1
 
-    def catch_up(self) -> None:
-        if self._reader is None:
-            if not self._run.events.exists() or self._run.events.stat().st_size <= self._offset:
-                return
+    def _new_events(self) -> Iterable[ev.Event]:
+        if self._feed is not None:
+            return self._feed.events()
+        if not self._run.events.exists():
+            return ()
+        if self._reader is None and self._run.events.stat().st_size > self._offset:
             self._reader = LogReader(self._run.events, self._offset)
-        for event in self._reader.read():
+        return () if self._reader is None else self._reader.read()
+
+    def catch_up(self) -> None:
+        for event in self._new_events():
             self.events_seen += 1
             lines = self._narrator.tell(event)
             if self.state.ended is not None:

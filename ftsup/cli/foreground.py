@@ -5,18 +5,17 @@ import signal
 import sys
 import threading
 import time
-from pathlib import Path
 
 from ftsup.cli.common import print_json, say
 from ftsup.cli.follower import Follower
 from ftsup.cli.narration import shown_path
 from ftsup.cli.prepare import AlreadyFinished, Wishes, prepare
 from ftsup.protocol.errors import EXIT_FINISHED, EXIT_STOPPED
+from ftsup.protocol.feed import Feed
 from ftsup.protocol.launch import STOP_SIGNALS
-from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.summary import summarize
 from ftsup.supervisor.shell.daemon import supervisor_for
-from ftsup.supervisor.startup import Startup, read_history
+from ftsup.supervisor.startup import Startup, hold_run, read_history
 
 _REFRESH_S = 0.1
 # Where there is no script to echo, only progress is shown, and waking less saves CPU.
@@ -36,8 +35,8 @@ def run_here(wishes: Wishes, as_json: bool) -> int:
 
 
 def supervise(startup: Startup, as_json: bool) -> int:
-    run = RunDir(Path(startup.run_dir))
-    follower = Follower(run, quiet=as_json, progress=True, config=startup.config)
+    run, feed = hold_run(startup), Feed()
+    follower = Follower(run, quiet=as_json, progress=True, config=startup.config, feed=feed)
     ended = threading.Event()
 
     def show() -> None:
@@ -50,7 +49,7 @@ def supervise(startup: Startup, as_json: bool) -> int:
     display = threading.Thread(target=show, daemon=True)
     display.start()
     try:
-        code = supervisor_for(startup).run()
+        code = supervisor_for(startup, run, feed).run()
     finally:
         ended.set()
         display.join(_LAST_LINES_S)

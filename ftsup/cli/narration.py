@@ -21,14 +21,14 @@ _SOURCES = {"memory": "memory", "peer": "a peer", "disk": "disk", "start": "the 
 
 def shown_path(run: RunDir) -> str:
     """As the user would type it."""
-    path = run.path.absolute()
+    path = run.location
     return shlex.quote(
         str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     )
 
 
 def run_argument(run: RunDir) -> str:
-    under_runs = run.path.absolute().parent == RUNS.absolute() and not os.path.exists(run.name)
+    under_runs = run.location.parent == RUNS.absolute() and not os.path.exists(run.name)
     return shlex.quote(run.name) if under_runs else shown_path(run)
 
 

@@ -177,7 +177,7 @@ def _check_is_ours(run: RunDir) -> None:
     if os.path.exists(run.path) and not os.path.isdir(run.path):
         raise UsageError(f"--run-dir {run.path} is a file; name a directory")
     if os.path.exists(run.config) and not (
-        run.events.exists() or newest_manifest(run) or (run.path / ".lock").exists()
+        run.events.exists() or newest_manifest(run) or run.lock_file.exists()
     ):
         raise UsageError(
             f"{run.path} is no ftsup run, and its config.toml would be overwritten; "

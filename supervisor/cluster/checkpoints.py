@@ -58,7 +58,7 @@ class ClusterCheckpoints(Checkpoints):
             return
         whole = worth_writing(whole_snapshots(holdings))
         leased = [each for each in whole if each.step == self._leased]
-        if not whole or self._is_on_disk((leased or whole)[-1].step) or not (leased or tries):
+        if not whole or self.is_on_disk((leased or whole)[-1].step) or not (leased or tries):
             self._finish(write, inputs.NothingToWrite())
         elif leased:
             self._write_parts(write, leased[-1])

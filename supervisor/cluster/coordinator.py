@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import secrets
 import sys
 import time
 from contextlib import suppress
@@ -10,12 +11,12 @@ from msgspec.structs import replace
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USAGE
+from ftsup.protocol.feed import Feed
 from ftsup.protocol.fold import RunState
 from ftsup.protocol.keys import read_keys
-from ftsup.protocol.rundir import Holder, Remote, pid_space
+from ftsup.protocol.rundir import HeldRunDir, Holder, Remote, pid_space
 from ftsup.supervisor.cluster import addresses, wire
 from ftsup.supervisor.cluster.checkpoints import ClusterCheckpoints
-from ftsup.supervisor.cluster.fence import DEPOSED, Fence
 from ftsup.supervisor.cluster.fleet import Fleet
 from ftsup.supervisor.cluster.gate import Gate
 from ftsup.supervisor.cluster.hub import Hub
@@ -24,16 +25,18 @@ from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core.hosts import COORDINATOR
 from ftsup.supervisor.shell.checkpoints import Checkpoints
 from ftsup.supervisor.shell.daemon import Supervisor
+from ftsup.supervisor.shell.fence import DEPOSED
 from ftsup.supervisor.shell.node import TICK_S, Site
 from ftsup.supervisor.startup import Startup
 
 
 class Coordinator(Supervisor):
-    def __init__(self, startup: Startup) -> None:
+    def __init__(self, startup: Startup, run: HeldRunDir, feed: Feed | None = None) -> None:
         assert startup.meeting is not None
         self._meeting = startup.meeting
+        self._token = secrets.token_hex(16)
         self._supervisors: dict[str, int] = {}
-        super().__init__(startup)
+        super().__init__(startup, run, feed)
 
     def _host_name(self) -> str:
         return self._meeting.name or addresses.host_name()
@@ -57,8 +60,6 @@ class Coordinator(Supervisor):
         self._control_port = self._gate.admit_to(node.sockets.control)
         self._hub = Hub(self._gate, meeting.port, self._loop, self._take)
         self._fleet = Fleet(node, self._hub, self._hear, lambda: self._machine.awake)
-        self._fence = Fence(self._run)
-        self._journal.may_write = self._fence.holds
         self._journal.listeners.append(self._pass_on)
         checkpoints = ClusterCheckpoints(
             self._context,
@@ -73,11 +74,9 @@ class Coordinator(Supervisor):
 
     def _holder(self) -> Holder:
         meeting, ports = self._meeting, (self._hub.port, self._control_port)
-        token = self._fence.token
+        token = self._token
         remote = Remote(meeting.address, *ports, meeting.job, token, meeting.met_at, pid_space())
-        holder = replace(super()._holder(), remote=remote)
-        self._fence.guard(holder)
-        return holder
+        return replace(super()._holder(), remote=remote)
 
     def _open(self) -> None:
         super()._open()
@@ -85,7 +84,7 @@ class Coordinator(Supervisor):
         self._feed(inputs.HostJoined(COORDINATOR, self._context.host, os.getpid()))
 
     def _tick(self, chores: bool) -> None:
-        if not self._fence.holds():
+        if not self._fence.holds() and self._fence.loss == DEPOSED:
             self._exit_code = EXIT_STOPPED
             self._tick_due = self._loop.now() + TICK_S
             return
@@ -97,7 +96,7 @@ class Coordinator(Supervisor):
     def _let_go(self) -> None:
         ended = self._journal.state.ended
         farewell = wire.Dismissed("the coordinating supervisor has failed", EXIT_FAILED)
-        if self._fence.is_deposed:
+        if self._fence.loss == DEPOSED:
             farewell = wire.Dismissed(DEPOSED, EXIT_STOPPED)
             with suppress(OSError):
                 print(f"ftsup: {DEPOSED}", file=sys.stderr, flush=True)
@@ -106,10 +105,7 @@ class Coordinator(Supervisor):
         self._hub.close(farewell)
         self._node.sockets.control.close()
         self._gate.close()
-        if self._fence.holds():
-            super()._let_go()
-        else:
-            self._node.sockets.close()
+        super()._let_go()
 
     def _pass_on(self, event: ev.Event) -> None:
         if isinstance(event, ev.GenerationStarted):
@@ -124,7 +120,7 @@ class Coordinator(Supervisor):
     def _admit(self, host: int, join: wire.Join) -> None:
         if self._exit_code is not None:
             return
-        if join.token != self._fence.token:
+        if join.token != self._token:
             # It has outlived an earlier coordinator on this port, and has that one's settings.
             self._hub.dismiss(host, wire.Dismissed(wire.COORDINATOR_LOST, EXIT_STOPPED))
             return

@@ -7,7 +7,6 @@ import os
 import secrets
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -16,7 +15,7 @@ from ftsup.protocol.config import RunConfig
 from ftsup.protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USAGE, FtsupError
 from ftsup.protocol.events import GenerationStarted
 from ftsup.protocol.keys import read_keys
-from ftsup.protocol.rundir import UNTOUCHED_FOR_S, Remote, RunDir
+from ftsup.protocol.rundir import UNTOUCHED_FOR_S, Remote
 from ftsup.protocol.units import format_duration
 from ftsup.supervisor.cluster import addresses, wire
 from ftsup.supervisor.cluster.courier import Courier
@@ -31,7 +30,7 @@ from ftsup.supervisor.shell.loop import Loop
 from ftsup.supervisor.shell.node import TICK_S, TICKS_PER_CHORE, Node
 from ftsup.supervisor.shell.stop_signals import StopSignals
 from ftsup.supervisor.source import mentions_api
-from ftsup.supervisor.startup import Startup, read_history
+from ftsup.supervisor.startup import Startup, hold_run, read_history
 
 # As under torchrun, these are each host's own. All other settings are the coordinator's.
 _OWN_SETTINGS = ("script", "args", "module", "no_python", "cwd", "torchrun")
@@ -55,7 +54,7 @@ class Member:
         assert startup.meeting is not None
         self._startup, self._meeting = startup, startup.meeting
         self._say, self._on_ranks = say, on_ranks
-        self._run = RunDir(Path(startup.run_dir))
+        self._run = hold_run(startup)
         holder = self._run.holder()
         if holder is None or holder.remote is None:
             raise FtsupError("the job ended before this host could join it")
@@ -148,7 +147,7 @@ class Member:
     def _settle_in(self, welcome: wire.Welcome) -> None:
         self._name, self._is_in = welcome.name, True
         self._timeout_s = welcome.config.timeouts.seconds("host")
-        self._say(f"joined the job in {self._run.path} as {self._name}")
+        self._say(f"joined the job in {self._run.location} as {self._name}")
         if self._node is None:
             own = {name: getattr(self._startup.config, name) for name in _OWN_SETTINGS}
             self._node = self._make_node(replace(welcome.config, **own))

@@ -61,7 +61,8 @@ class Ender:
     def request_stop(self, request: StopRequested, running: Live | None) -> None:
         out, grace_s = self._out, self._config.grace_s
         if request.now:
-            self.end(Ending("stopped", EXIT_STOPPED, request.reason, saves=False))
+            how = ("failed", EXIT_FAILED) if request.failed else ("stopped", EXIT_STOPPED)
+            self.end(Ending(*how, request.reason, saves=False))
             out.emit(do.AbortWrite("the run was told to stop at once"))
         if request.now or self.stop is not None:
             return

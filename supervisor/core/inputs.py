@@ -167,6 +167,8 @@ class StopRequested:
     signal: int = 15
     """What to pass on to a script whose state ftsup does not track."""
     now: bool = False
+    failed: bool = False
+    """With `now`: the run cannot be resumed as it is, so no scheduler should start it again."""
 
 
 @dataclass(frozen=True)

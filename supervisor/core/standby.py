@@ -12,6 +12,7 @@ from ftsup.supervisor.core.setup import Setup
 
 _FAILURES_TO_DEGRADE = 3
 _REPLACE_AFTER_S = 0.5
+_MOST_DOUBLINGS = 7
 
 
 class Hints(NamedTuple):
@@ -40,6 +41,8 @@ class Standby:
         self._is_ready = False
         self._started_at = self._not_before = 0.0
         self._failures = 0
+        self._losses = 0
+        """In a row, whatever the cause."""
         self._asked_for_forks = config.builtin
 
     @property
@@ -124,7 +127,7 @@ class Standby:
         elif isinstance(message, msg.Hello | msg.Ready) and not self._is_ready:
             warm = generation.depth == "warm"
             if all(each.greeted if warm else each.ready for each in generation.ranks):
-                self._is_ready, self._failures = True, 0
+                self._is_ready, self._failures, self._losses = True, 0, 0
                 self._log("ready")
 
     def tick(self) -> None:
@@ -148,7 +151,10 @@ class Standby:
         self._out.warn(f"the standby is being replaced: {why}")
         self.discard()
         self._failures += own_fault
-        self._not_before = self._out.awake + _REPLACE_AFTER_S * 2**self._failures
+        self._losses += 1
+        # A system that is out of processes or memory must not be asked twice a second.
+        doublings = max(self._failures, min(self._losses - _FAILURES_TO_DEGRADE, _MOST_DOUBLINGS))
+        self._not_before = self._out.awake + _REPLACE_AFTER_S * 2**doublings
         if self._failures >= _FAILURES_TO_DEGRADE:
             self.depth = "warm" if self.depth == "hot" and self._can_fork else "off"
             self._failures = 0

@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+from contextlib import suppress
+from pathlib import Path
 
 from ftsup.protocol.errors import UsageError
 from ftsup.protocol.rundir import RunDir
@@ -10,10 +12,10 @@ from ftsup.protocol.rundir import RunDir
 
 def take_lock(run: RunDir) -> int:
     """Returns a descriptor that holds the run while it is open. It dies with its holder."""
-    fd = os.open(run.path / ".lock", os.O_RDWR | os.O_CREAT, 0o600)
+    fd = _open(run)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        taken = _is_held_from_afar(run)
+        taken = _is_held_here(run) or _is_held_from_afar(run)
     except OSError as error:
         # Where the file system has no locks, the holder's own record must do.
         taken = error.errno in (errno.EWOULDBLOCK, errno.EACCES) or run.is_live()
@@ -32,6 +34,38 @@ def take_lock(run: RunDir) -> int:
         f"{run.path} is in use by another supervisor{who}; stop it with `ftsup stop`, "
         "or choose another --run-dir"
     )
+
+
+def lock_again(run: RunDir, lock_fd: int) -> None:
+    """After the file was deleted. `lock_fd` then holds the new one."""
+    fd = _open(run)
+    try:
+        with suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.dup2(fd, lock_fd, inheritable=False)
+    finally:
+        os.close(fd)
+
+
+def locked_folder(lock_fd: int, given: Path) -> Path:
+    """The run directory, which may have been moved since it was locked."""
+    with suppress(OSError):
+        folder = Path(os.readlink(f"/proc/self/fd/{lock_fd}")).parent
+        holds_lock = os.path.samestat(RunDir(folder).lock_file.lstat(), os.fstat(lock_fd))
+        if holds_lock and not (given.exists() and given.samefile(folder)):
+            return folder
+    return given
+
+
+def _open(run: RunDir) -> int:
+    return os.open(run.lock_file, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def _is_held_here(run: RunDir) -> bool:
+    """Someone may have deleted the lock of a live run."""
+    holder = run.holder()
+    is_local = holder is not None and holder.remote is None and holder.folder_inode is not None
+    return is_local and run.is_live()
 
 
 def _is_held_from_afar(run: RunDir) -> bool:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 
 from ftsup.protocol.config import MAX_RANKS
 from ftsup.protocol.free_memory import available_bytes, out_of_memory_kills
@@ -10,24 +11,27 @@ from ftsup.protocol.launch import MemoryHandle
 from ftsup.protocol.snapshot import SnapshotMemory, control_bytes
 from ftsup.protocol.units import format_bytes
 
-__all__ = ["USABLE_SHARE", "OwnedMemory", "available_bytes", "out_of_memory_kills"]
+__all__ = ["USABLE_SHARE", "OwnedMemory", "available_bytes", "nameless_file", "out_of_memory_kills"]
 
 # The rest is left for the job's own growth, and for the page cache that checkpoints pass through.
 USABLE_SHARE = 0.7
+
+
+def nameless_file(label: str) -> tuple[int, str | None]:
+    """In memory. With it comes its folder, if it lies in one and so has a size limit."""
+    with suppress(AttributeError, OSError):
+        return os.memfd_create(label), None
+    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
+    fd, path = tempfile.mkstemp(prefix="ftsup-", dir=folder)
+    os.unlink(path)
+    return fd, folder
 
 
 class OwnedMemory:
     """A file with no name, so it lasts exactly as long as the supervisor and its ranks."""
 
     def __init__(self, ranks: int, with_replicas: bool = False) -> None:
-        self.folder: str | None = None
-        """Where it lies, if it is not an anonymous memory file and so has a size limit."""
-        try:
-            fd = os.memfd_create("ftsup-snapshots")
-        except (AttributeError, OSError):
-            self.folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
-            fd, path = tempfile.mkstemp(prefix="ftsup-", dir=self.folder)
-            os.unlink(path)
+        fd, self.folder = nameless_file("ftsup-snapshots")
         os.ftruncate(fd, control_bytes(ranks))
         self.pages = SnapshotMemory(fd, ranks, with_replicas)
         self._problem: str | None = None

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -50,7 +51,7 @@ class Checkpoints:
         identity: dict[str, str],
         code: dict[str, str],
         durability: Durability,
-        check_holder: Callable[[], None] = lambda: None,
+        check_holder: Callable[[], None],
     ) -> None:
         self._durability = durability
         self._context, self._helpers, self._pages = context, helpers, context.memory.pages
@@ -80,6 +81,10 @@ class Checkpoints:
 
         self._context.loop.post(record)
 
+    @property
+    def is_writing(self) -> bool:
+        return self._write is not None
+
     def reserve(self, step: int) -> None:
         if self._write is None:
             self._set_lease(step)
@@ -87,12 +92,12 @@ class Checkpoints:
     def _set_lease(self, step: int | None) -> None:
         self._pages.set_lease(step)
 
-    def _is_on_disk(self, step: int) -> bool:
+    def is_on_disk(self, step: int) -> bool:
         return step <= max(self._steps, default=-1)
 
     def write_snapshot(self, order: do.WriteSnapshot) -> None:
         snapshot = self._lease(order.step)
-        if snapshot is None or self._is_on_disk(snapshot.step):
+        if snapshot is None or self.is_on_disk(snapshot.step):
             self._pages.set_lease(None)
             self._context.feed(inputs.NothingToWrite())
             return
@@ -149,7 +154,12 @@ class Checkpoints:
         def ended(problem: str | None) -> None:
             if problem is None:
                 # A thread of its own, so that a stalled try holds up no later one.
-                self._context.loop.in_thread(lambda: self._try(write, lambda: self._seal(write)))
+                seal = partial(self._try, write, lambda: self._seal(write))
+                try:
+                    self._context.loop.in_thread(seal)
+                except RuntimeError:
+                    # The system has no more threads to give.
+                    self._on_disk(seal)
             else:
                 self._on_disk(lambda: self._fail(write, problem))
 

@@ -150,7 +150,8 @@ class Children:
         self._guardian = None
         # One that fails by itself would do so again.
         if code < 0:
-            self._start_guardian()
+            with suppress(OSError):
+                self._start_guardian()
 
     def _tell_guardian(self, signed_pid: int) -> None:
         if self._to_guardian is not None:

@@ -7,28 +7,32 @@ import socket
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from ftsup.protocol import events as ev
 from ftsup.protocol import messages as msg
-from ftsup.protocol.errors import EXIT_FAILED, UsageError
+from ftsup.protocol.errors import EXIT_FAILED, FtsupError, UsageError
+from ftsup.protocol.feed import Feed
 from ftsup.protocol.fold import RunState
-from ftsup.protocol.rundir import Holder, RunDir, process_start, replace_file
+from ftsup.protocol.rundir import HeldRunDir, Holder, process_start
 from ftsup.supervisor.cluster.addresses import host_name
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.core.machine import Machine
 from ftsup.supervisor.core.setup import Setup
 from ftsup.supervisor.exporters import Exporters
+from ftsup.supervisor.host.descriptors import Reserve
 from ftsup.supervisor.host.storage import space_warning
 from ftsup.supervisor.inexact import InexactWarner
 from ftsup.supervisor.shell.checkpoints import Checkpoints
 from ftsup.supervisor.shell.context import Context
 from ftsup.supervisor.shell.durability import Durability
+from ftsup.supervisor.shell.fence import Fence
 from ftsup.supervisor.shell.hooks import Hooks
 from ftsup.supervisor.shell.injector import Injector
 from ftsup.supervisor.shell.journal import Journal
@@ -36,19 +40,29 @@ from ftsup.supervisor.shell.log_cache import LogCache
 from ftsup.supervisor.shell.loop import Loop
 from ftsup.supervisor.shell.node import TICK_S, TICKS_PER_CHORE, Node, Site
 from ftsup.supervisor.shell.requests import Requests
+from ftsup.supervisor.shell.rescue import Rescue, guarded, print_traceback
 from ftsup.supervisor.shell.stop_signals import StopSignals
+from ftsup.supervisor.shell.upkeep import Upkeep
 from ftsup.supervisor.source import SourceWatch, mentions_api
-from ftsup.supervisor.startup import Startup, opening_event, past_of, read_history, spare_devices
+from ftsup.supervisor.startup import (
+    Startup,
+    hold_run,
+    opening_event,
+    past_of,
+    read_history,
+    spare_devices,
+)
 from ftsup.supervisor.store.catalog import scan
 
 # A tick this late means that the supervisor itself was not running.
 _PAUSE_S = 0.15
+_TICKS_PER_UPKEEP = 10
 
 
 class Supervisor:
-    def __init__(self, startup: Startup) -> None:
-        self._startup, config = startup, startup.config
-        run = self._run = RunDir(Path(startup.run_dir))
+    def __init__(self, startup: Startup, run: HeldRunDir, feed: Feed | None = None) -> None:
+        self._reserve = Reserve()
+        self._startup, self._run, config = startup, run, startup.config
         history, host = read_history(run), self._host_name()
         devices = tuple(range(config.nproc_per_node))
         spares, past = spare_devices(startup), past_of(run, history, startup.succession)
@@ -58,10 +72,18 @@ class Supervisor:
         self._inputs: deque[inputs.Input] = deque()
         self._handling = False
         self._tick_due = math.inf
+        self._ticks = 0
         self._exit_code: int | None = None
+        self._error: Exception | None = None
+        self._troubled: set[str] = set()
         self._loop = Loop(self._starting_time(history))
         self._signals = StopSignals(self._loop, self._feed)
         self._journal = Journal(run.events, history)
+        self._fence = Fence(run, startup.lock_fd, self._journal)
+        self._journal.may_write = self._fence.holds
+        self._is_leaving, self._claimed_endpoint = False, ""
+        if feed is not None:
+            self._journal.listeners.append(feed.add_event)
         node = self._node = Node(run, config, host, self._loop, startup.gpus, setup.mentions_api)
         self._journal.listeners.append(node.generations.logs.on_event)
         shared: dict[str, Any] = vars(node.context) | {"feed": self._feed}
@@ -74,6 +96,7 @@ class Supervisor:
         self._exporters = Exporters(config, run)
         self._source = SourceWatch(config)
         self._log_cache = LogCache(run, context.children)
+        self._upkeep = Upkeep(context, run, self._fence, startup.lock_fd, self._claim)
         self._beside = self._loop.worker()
 
     def _host_name(self) -> str:
@@ -88,7 +111,12 @@ class Supervisor:
         node.report = self._hear
         helpers = node.generations.helpers
         return node, Checkpoints(
-            self._context, helpers, startup.identity, startup.code, self._durability
+            self._context,
+            helpers,
+            startup.identity,
+            startup.code,
+            self._durability,
+            self._fence.check,
         )
 
     def run(self) -> int:
@@ -96,10 +124,11 @@ class Supervisor:
         try:
             self._open()
             self._serve()
-        except BaseException as error:
-            reason = f"the supervisor failed ({type(error).__name__}: {error}); resume the run"
-            self._journal.write(ev.RunEnded(self._loop.now(), "failed", EXIT_FAILED, reason))
+        except UsageError as error:
+            self._journal.write(ev.RunEnded(self._loop.now(), "failed", EXIT_FAILED, str(error)))
             raise
+        except Exception as error:
+            self._fail(error)
         finally:
             self._close()
         assert self._exit_code is not None
@@ -107,11 +136,16 @@ class Supervisor:
 
     def _holder(self) -> Holder:
         pid, endpoint = os.getpid(), self._node.sockets.control_endpoint
-        return Holder(socket.gethostname(), pid, process_start(pid) or 0.0, endpoint)
+        started, inode = process_start(pid) or 0.0, os.fstat(self._run.fd).st_ino
+        return Holder(socket.gethostname(), pid, started, endpoint, folder_inode=inode)
+
+    def _claim(self) -> None:
+        self._fence.claim(holder := self._holder())
+        self._claimed_endpoint = holder.endpoint
 
     def _open(self) -> None:
         loop, journal, node = self._loop, self._journal, self._node
-        replace_file(self._run.holder_file, msgspec.json.encode(self._holder()))
+        self._claim()
         journal.write(opening_event(self._startup, self._context.host, loop.now()))
         for text in self._startup.notices:
             journal.write(ev.Notice(loop.now(), text))
@@ -119,50 +153,132 @@ class Supervisor:
         journal.listeners.append(InexactWarner(journal.state, journal.write).on_event)
         self._exporters.start()
         node.patience_s = lambda: live.patience_s if (live := self._machine.live) else 0.0
-        loop.watch(node.sockets.control, self._requests.serve)
+        serve = partial(self._dispensable, "answer a command", self._requests.serve)
+        loop.watch(node.sockets.control, serve)
         self._feed(inputs.Begin())
 
     def _serve(self) -> None:
+        self._tick_due = self._loop.now()
+        while self._exit_code is None or self._lingers:
+            if self._error is not None:
+                raise self._error
+            self._turn()
+
+    def _turn(self) -> None:
         loop = self._loop
-        ticks, self._tick_due = 0, loop.now()
-        while self._exit_code is None or (self._lingers and not self._signals.is_urgent):
-            loop.turn(self._tick_due - loop.now())
-            if self._exit_code is not None:
-                # The end hook has only been posted so far.
-                loop.turn(0.0)
-            if loop.now() >= self._tick_due:
-                ticks += 1
-                self._tick(chores=ticks % TICKS_PER_CHORE == 0)
+        loop.turn(self._tick_due - loop.now())
+        if self._exit_code is not None:
+            # The end hook has only been posted so far.
+            loop.turn(0.0)
+        if loop.now() >= self._tick_due:
+            self._ticks += 1
+            self._tick(chores=self._ticks % TICKS_PER_CHORE == 0)
 
     @property
     def _lingers(self) -> bool:
-        return self._hooks.running or self._durability.delays_the_end
+        waits = self._hooks.running or self._durability.delays_the_end
+        return waits and not self._signals.is_urgent
+
+    def _fail(self, error: Exception) -> None:
+        """An error of our own ends the run, and costs none of its steps."""
+        self._error, self._handling = error, True
+        self._reserve.release()
+        reason = str(error)
+        if not isinstance(error, FtsupError):
+            print_traceback(error)
+            reason = f"the supervisor failed ({type(error).__name__}: {error})"
+        if self._exit_code is None:
+            self._exit_code = EXIT_FAILED
+            ending = ev.RunEnded(self._loop.now(), "failed", EXIT_FAILED, reason)
+            if self._machine.tracks_state and self._fence.loss is None:
+                guarded(partial(self._rescue, ending))
+            ending.t, ending.reason = self._loop.now(), f"{ending.reason}; resume the run"
+            guarded(partial(self._durability.end, ending))
+        guarded(self._turn_without_core)
+        while self._lingers:
+            guarded(self._turn_without_core)
+
+    def _rescue(self, ending: ev.RunEnded) -> None:
+        context, state = self._context, self._journal.state
+        rescue = Rescue(
+            context, self._site, self._checkpoints, self._inputs, self._turn_without_core
+        )
+        if state.recovering is not None and state.recovering.opened.kind == "spike":
+            rescue.problem = "it was about to be rolled back"
+        else:
+            rescue.save(self._machine.live, self._node.generations.numbers)
+        newest = state.checkpoints[max(state.checkpoints)] if state.checkpoints else None
+        if newest is not None:
+            ending.step, ending.state_digest = newest.step, newest.state_digest
+        if rescue.problem is not None:
+            ending.reason += f". The newest state could not be saved: {rescue.problem}"
+        elif newest is not None:
+            ending.reason += f". Step {newest.step} is saved"
+
+    def _turn_without_core(self) -> None:
+        try:
+            self._loop.turn(TICK_S)
+        except Exception:
+            # It may fail at once each time.
+            time.sleep(TICK_S / 10)
+        self._fence.holds()
+        for tick in (self._journal.flush, self._hooks.tick, self._checkpoints.tick):
+            guarded(tick)
+        self._node.tick(chores=False)
+
+    def _dispensable(self, what: str, work: Callable[[], object]) -> None:
+        """Training does not depend on it, so it goes on whatever happens."""
+        try:
+            work()
+        except Exception as error:
+            if what not in self._troubled:
+                self._troubled.add(what)
+                print_traceback(error)
+                self._context.warn(
+                    f"the supervisor failed to {what} ({type(error).__name__}: {error}); "
+                    "training goes on"
+                )
 
     def _tick(self, chores: bool) -> None:
         self._node.tick(chores)
+        if not self._node.has_descriptors:
+            raise FtsupError("the supervisor has run out of file descriptors (see `ulimit -Hn`)")
+        if not self._fence.holds() and not self._is_leaving:
+            self._is_leaving = True
+            self._feed(inputs.StopRequested(str(self._fence.loss), now=True, failed=True))
         self._feed(inputs.Tick())
         self._journal.flush()
         self._hooks.tick()
         self._checkpoints.tick()
+        if self._ticks % _TICKS_PER_UPKEEP == 0 and not self._is_leaving:
+            self._dispensable("look after the run directory", self._look_after_files)
         if chores:
-            self._beside(self._look_at_source)
-            self._log_cache.tick()
+            self._beside(partial(self._dispensable, "watch the script", self._look_at_source))
+            self._dispensable("renew the log's cache", self._log_cache.tick)
+
+    def _look_after_files(self) -> None:
+        self._upkeep.look()
+        if self._claimed_endpoint != self._node.sockets.control_endpoint:
+            self._fence.check()
+            self._claim()
 
     def _look_at_source(self) -> None:
         if changed := self._source.changes():
             self._context.post(inputs.SourceChanged(", ".join(changed[:5])))
 
     def _close(self) -> None:
-        self._node.end_processes()
+        self._reserve.release()
+        guarded(self._node.end_processes)
         self._journal.close()
-        self._log_cache.close()
+        guarded(self._log_cache.close)
         self._exporters.close()
         self._let_go()
         os.close(self._startup.lock_fd)
 
     def _let_go(self) -> None:
         self._node.sockets.close()
-        with suppress(OSError):
+        with suppress(OSError, FtsupError):
+            self._fence.check()
             self._run.holder_file.unlink()
 
     def _hear(self, happened: inputs.Input) -> None:
@@ -178,6 +294,15 @@ class Supervisor:
         if self._handling:
             return
         self._handling = True
+        try:
+            self._handle_inputs()
+        except Exception as error:
+            # The core is in no known state, so all later inputs are left for the rescue.
+            self._error = error
+        else:
+            self._handling = False
+
+    def _handle_inputs(self) -> None:
         while self._inputs:
             now = self._loop.now()
             # Before every input, since any call on the loop can have waited for storage.
@@ -188,7 +313,6 @@ class Supervisor:
                 self._tick_due = now + TICK_S
             for instruction in self._machine.handle(self._inputs.popleft(), now):
                 self._carry_out(instruction)
-        self._handling = False
 
     def _carry_out(self, order: do.Instruction) -> None:
         checkpoints = self._checkpoints
@@ -238,12 +362,15 @@ class Supervisor:
             self._journal.write(ev.Notice(self._loop.now(), text, "warning"))
 
 
-def supervisor_for(startup: Startup) -> Supervisor:
+def supervisor_for(
+    startup: Startup, run: HeldRunDir | None = None, feed: Feed | None = None
+) -> Supervisor:
+    run = run or hold_run(startup)
     if startup.meeting is None:
-        return Supervisor(startup)
+        return Supervisor(startup, run, feed)
     from ftsup.supervisor.cluster.coordinator import Coordinator
 
-    return Coordinator(startup)
+    return Coordinator(startup, run, feed)
 
 
 def main() -> None:

@@ -176,6 +176,7 @@ class Generations:
             endpoint=self._sockets.rank_endpoint,
             host=context.host,
             run_dir=str(context.run.path),
+            run_location=str(context.run.location),
             generation=order.generation,
             rank=rank,
             world_size=len(order.devices),

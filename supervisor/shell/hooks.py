@@ -2,7 +2,6 @@
 
 import os
 import signal
-import tempfile
 import time
 
 import msgspec
@@ -10,6 +9,8 @@ import msgspec
 from ftsup.protocol import events as ev
 from ftsup.protocol.launch import OWNER_VARIABLE
 from ftsup.protocol.manifest import checkpoint_name
+from ftsup.protocol.rundir import RunDir
+from ftsup.supervisor.host.memory import nameless_file
 from ftsup.supervisor.shell.context import Context
 from ftsup.supervisor.shell.lineage import signal_group
 
@@ -38,10 +39,12 @@ class Hooks:
         if len(self._deadlines) >= _MOST_AT_ONCE and name != "end":
             context.warn(f"the {name} hook was skipped: {_MOST_AT_ONCE} hooks are still running")
             return
+        # Once the run directory is lost, its name may be another run's.
+        run = RunDir(context.run.location) if os.path.isdir(context.run.path) else context.run
         # A mark of its own: what a hook leaves running is its business, and no rank's stray.
-        environment = os.environ | {OWNER_VARIABLE: "hook", "FTSUP_RUN_DIR": str(context.run.path)}
+        environment = os.environ | {OWNER_VARIABLE: "hook", "FTSUP_RUN_DIR": str(run.path)}
         if isinstance(event, ev.CheckpointCommitted):
-            folder = context.run.checkpoints / checkpoint_name(event.step)
+            folder = run.checkpoints / checkpoint_name(event.step)
             environment["FTSUP_CHECKPOINT"] = str(folder)
 
         def exited(code: int) -> None:
@@ -52,7 +55,7 @@ class Hooks:
 
         try:
             # A file, since a hook that does not read its input would block a pipe.
-            with tempfile.TemporaryFile() as stdin:
+            with open(nameless_file("ftsup-event")[0], "w+b") as stdin:
                 stdin.write(msgspec.json.encode(event) + b"\n")
                 stdin.seek(0)
                 log, cwd = context.run.logs / "hooks.log", context.config.cwd

@@ -9,6 +9,7 @@ import msgspec
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.fold import RunState
+from ftsup.protocol.rundir import replace_file, shorten_paths
 from ftsup.protocol.text import clip
 
 # Past this, a log that cannot be written keeps only what is not a step.
@@ -20,14 +21,14 @@ class Journal:
     def __init__(self, path: Path, history: RunState) -> None:
         self.state = history
         self.listeners: list[Callable[[ev.Event], object]] = []
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        size = os.fstat(self._fd).st_size
+        self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        size = os.fstat(self.fd).st_size
         # A killed supervisor may have left half a line, which must not spoil the next one.
-        torn = size > 0 and os.pread(self._fd, 1, size - 1) != b"\n"
+        torn = size > 0 and os.pread(self.fd, 1, size - 1) != b"\n"
         self._backlog = bytearray(b"\n" if torn else b"")
         self._failing = False
         self.may_write: Callable[[], bool] = lambda: True
-        """False once another supervisor has taken the run over."""
+        """False once the run directory is no longer ours."""
 
     def write(self, event: ev.Event) -> None:
         started = isinstance(event, ev.SupervisorStarted)
@@ -35,9 +36,11 @@ class Journal:
             return
         event.t = max(event.t, self.state.timeline.end)
         if isinstance(event, ev.Notice):
-            event.text = clip(event.text, 2000)
+            event.text = clip(shorten_paths(event.text), 2000)
         elif isinstance(event, ev.RunEnded):
-            event.reason = clip(event.reason, 4000)
+            event.reason = clip(shorten_paths(event.reason), 4000)
+        elif isinstance(event, ev.CheckpointFailed):
+            event.error = shorten_paths(event.error)
         if len(self._backlog) < _BACKLOG_BYTES or not isinstance(event, ev.Step):
             self._backlog += _encode(event) + b"\n"
         self.state.apply(event)
@@ -50,7 +53,7 @@ class Journal:
         """A full disk loses nothing: lines wait in memory until they can be written."""
         try:
             while self._backlog and self.may_write():
-                del self._backlog[: os.write(self._fd, self._backlog)]
+                del self._backlog[: os.write(self.fd, self._backlog)]
         except OSError as error:
             if not self._failing:
                 self._failing = True
@@ -60,13 +63,21 @@ class Journal:
         else:
             self._failing = False
 
+    def put_back(self, path: Path) -> None:
+        """The file was deleted or replaced, and our descriptor still has all of it."""
+        with open(self.fd, "rb", closefd=False) as old:
+            old.seek(0)
+            replace_file(path, b"", old)
+        with path.open("a+b") as new:
+            os.dup2(new.fileno(), self.fd, inheritable=False)
+
     def close(self) -> None:
         self.flush()
         try:
-            os.fsync(self._fd)
+            os.fsync(self.fd)
         except OSError as error:
             _tell_stderr(f"the event log could not be synced: {error.strerror}")
-        os.close(self._fd)
+        os.close(self.fd)
 
 
 def _tell_stderr(text: str) -> None:

@@ -13,6 +13,7 @@ from ftsup.protocol.config import RunConfig
 from ftsup.protocol.rundir import RunDir
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.host.descriptors import make_room
 from ftsup.supervisor.host.gpu_health import GpuHealth
 from ftsup.supervisor.host.gpus import Gpu
 from ftsup.supervisor.host.memory import OwnedMemory
@@ -51,6 +52,7 @@ class Node:
         self.patience_s: Callable[[], float] = lambda: 0.0
         """How long routine messages may be left to gather."""
         self.network = Network()
+        self.has_descriptors = True
         self._loop = loop
         signal.signal(signal.SIGCHLD, lambda *_: loop.post(self._reap))
         self.sockets = Sockets(config.world_size)
@@ -67,6 +69,8 @@ class Node:
 
     def carry_out(self, order: do.ForRanks | do.Dismiss) -> None:
         generations = self.generations
+        if isinstance(order, do.Spawn | do.Kill):
+            make_room()
         match order:
             case do.Probe():
                 generations.probe(order.generation)
@@ -90,7 +94,9 @@ class Node:
         os.kill(os.getpid(), signal.SIGKILL)
 
     def tick(self, chores: bool) -> None:
+        self.has_descriptors = make_room()
         self._reap()
+        self.sockets.mend()
         for server in self.generations.servers:
             server.tick()
         if chores:

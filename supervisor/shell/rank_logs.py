@@ -61,7 +61,9 @@ class RankLogs:
     def error_file(self, generation: int, rank: int) -> Path:
         """Where torch's `@record` describes an exception."""
         if self._root is None:
-            return self._run.rank_log(generation, rank).with_suffix(".error.json")
+            # A wrapper may start a container, which cannot see the supervisor's descriptors.
+            run = RunDir(self._run.location) if self._config.no_python else self._run
+            return run.rank_log(generation, rank).with_suffix(".error.json")
         local = self._config.local_rank(rank)
         return self._attempt_folder(generation) / str(local) / "error.json"
 

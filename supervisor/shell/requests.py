@@ -4,6 +4,7 @@ import itertools
 
 from ftsup.protocol import control
 from ftsup.protocol.errors import UsageError
+from ftsup.protocol.rundir import shorten_paths
 from ftsup.protocol.summary import summarize
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core.generation import RankView
@@ -38,7 +39,7 @@ class Requests:
                 self._sockets.reply(address, reply)
 
     def answer_save(self, answer: AnswerSave) -> None:
-        reply: control.Reply = control.Refused(answer.problem or "nothing was saved")
+        reply: control.Reply = control.Refused(shorten_paths(answer.problem or "nothing was saved"))
         if answer.step is not None:
             reply = control.Saved(answer.step)
         self._sockets.reply(self._savers.pop(answer.ticket), reply)

@@ -1,8 +1,8 @@
 """The ZeroMQ sockets for ranks and for commands, in a folder that only the owner can open."""
 
 import os
-import resource
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,7 +13,9 @@ import zmq
 
 from ftsup.protocol import control
 from ftsup.protocol import messages as msg
+from ftsup.protocol.errors import UsageError
 from ftsup.supervisor.core.inputs import FromRank
+from ftsup.supervisor.host.descriptors import raise_limit
 
 T = TypeVar("T")
 
@@ -45,25 +47,36 @@ def _try(decode: Callable[[bytes], T], data: bytes) -> T | None:
 
 def allow_connections(ranks: int) -> None:
     """The usual limit of 1,024 open files is raised only if need be, since ranks inherit it."""
-    limit, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _FILES_PER_RANK * ranks + _OTHER_FILES
-    if ceiling != resource.RLIM_INFINITY:
-        wanted = min(wanted, ceiling)
-    if limit != resource.RLIM_INFINITY and limit < wanted:
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, ceiling))
+    raise_limit(_FILES_PER_RANK * ranks + _OTHER_FILES)
+
+
+def _new_folder() -> str:
+    problem = ""
+    for parent in (os.environ.get("TMPDIR"), "/tmp", "/dev/shm", "/var/tmp"):
+        if parent and len(os.path.abspath(parent)) <= _LONGEST_TEMP_FOLDER and parent.isascii():
+            try:
+                return tempfile.mkdtemp(prefix="ftsup-", dir=os.path.abspath(parent))
+            except OSError as error:
+                problem = problem or f"{parent}: {error.strerror}"
+    raise UsageError(f"cannot make a folder for sockets in {problem}; point TMPDIR at another")
+
+
+def _bind_in_the_clear(socket: "zmq.Socket[bytes]", endpoint: str) -> None:
+    """A coordinator's control socket asks other hosts for a key, and must not ask this one."""
+    asks_for_key = socket.mechanism == zmq.CURVE
+    socket.curve_server = False
+    try:
+        socket.bind(endpoint)
+    finally:
+        socket.curve_server = asks_for_key
 
 
 class Sockets:
     def __init__(self, ranks: int) -> None:
         allow_connections(ranks)
-        parent = tempfile.gettempdir()
-        short = len(os.fsencode(parent)) <= _LONGEST_TEMP_FOLDER and parent.isascii()
-        self.folder = tempfile.mkdtemp(prefix="ftsup-", dir=parent if short else "/tmp")
+        self.folder = _new_folder()
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.context.max_sockets = 32
-        self.rank_endpoint = f"ipc://{self.folder}/ranks"
-        self.control_endpoint = f"ipc://{self.folder}/control"
         self._pollers: dict[zmq.Socket[bytes], zmq.Poller] = {}
         self.ranks = self._bind(self.rank_endpoint)
         self.control = self._bind(self.control_endpoint)
@@ -71,6 +84,37 @@ class Sockets:
         self.heard_only_routine = False
         """The last call of `from_ranks` found nothing but heartbeats and step reports."""
         self._addresses: dict[int, dict[int, bytes]] = {}
+
+    @property
+    def rank_endpoint(self) -> str:
+        return f"ipc://{self.folder}/ranks"
+
+    @property
+    def control_endpoint(self) -> str:
+        return f"ipc://{self.folder}/control"
+
+    def mend(self) -> None:
+        """Listen anew if a cleaner has removed the files. Connections that exist are unharmed."""
+        with suppress(OSError, UsageError, zmq.ZMQError):
+            if all(os.path.exists(f"{self.folder}/{name}") for name in ("ranks", "control")):
+                return
+            # Under the same name if possible, since ranks that are starting have been told it.
+            if not self._take_folder():
+                self.folder = _new_folder()
+            for socket, name in ((self.ranks, "ranks"), (self.control, "control")):
+                if not os.path.exists(f"{self.folder}/{name}"):
+                    _bind_in_the_clear(socket, f"ipc://{self.folder}/{name}")
+
+    def _take_folder(self) -> bool:
+        """False if it cannot be made, or someone else has made it meanwhile."""
+        try:
+            with suppress(FileExistsError):
+                os.makedirs(self.folder, 0o700)
+            status = os.lstat(self.folder)
+        except OSError:
+            return False
+        is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o077
+        return is_private and stat.S_ISDIR(status.st_mode)
 
     def _bind(self, endpoint: str) -> "zmq.Socket[bytes]":
         socket = self.context.socket(zmq.ROUTER)

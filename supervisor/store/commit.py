@@ -227,11 +227,16 @@ def _sync_and_check(folder: Path, files: dict[str, FileRecord]) -> None:
 
     # A daemon, so that a disk that hangs cannot keep the supervisor from exiting.
     syncing = threading.Thread(target=sync_all, daemon=True)
-    syncing.start()
+    try:
+        syncing.start()
+    except RuntimeError:
+        # The system has no more threads to give.
+        sync_all()
     try:
         check_files(folder, files)
     finally:
-        syncing.join()
+        if syncing.ident is not None:
+            syncing.join()
     if errors:
         raise errors[0]
 

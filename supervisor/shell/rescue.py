@@ -1,0 +1,138 @@
+"""Saves the job after an error in the supervisor itself. It does not rely on the core."""
+
+import os
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from ftsup.protocol import events as ev
+from ftsup.protocol import messages as msg
+from ftsup.protocol.manifest import parts_of
+from ftsup.supervisor.core import inputs
+from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.core.live import Live
+from ftsup.supervisor.shell.checkpoints import Checkpoints
+from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.node import Site
+
+_TRIES = 3
+_PAUSE_S = 1.0
+
+
+class Rescue:
+    def __init__(
+        self,
+        context: Context,
+        site: Site,
+        checkpoints: Checkpoints,
+        inbox: deque[inputs.Input],
+        turn: Callable[[], None],
+    ) -> None:
+        """`turn` runs the loop for a moment, which puts the core's inputs in `inbox`."""
+        self._context, self._site, self._checkpoints = context, site, checkpoints
+        self._inbox, self._turn = inbox, turn
+        self._training: set[tuple[int, int]] = set()
+        """The generation and number of each rank that has yet to stop."""
+        self._hurried = self._failed = False
+        self.problem: str | None = None
+        """Why the newest state is not on disk."""
+
+    def save(self, live: Live | None, generations: list[int]) -> None:
+        config, checkpoints = self._context.config, self._checkpoints
+        for number in generations:
+            if live is None or number != live.generation.number:
+                guarded(partial(self._site.carry_out, do.Kill(number)))
+        if live is not None and live.in_loop and not live.condemned:
+            guarded(partial(self._stop, live))
+        # The error may have cut that write off from its end.
+        self._wait(lambda: checkpoints.is_writing, config.grace_s / 2)
+        checkpoints.abort("the supervisor has failed")
+        self._read_inbox()
+        skipped = tuple(self._context.journal.state.skipped_steps)
+        if parts := self._newest_parts():
+            step, generation = parts
+            size = live.generation.size if live else self._context.journal.state.world_size
+            self._write(
+                partial(checkpoints.join_parts, do.JoinParts(generation, step, size, skipped))
+            )
+        self._write(partial(checkpoints.write_snapshot, do.WriteSnapshot(None, skipped)))
+
+    def _stop(self, live: Live) -> None:
+        """Ranks keep their state when they stop, so not even a step since the last is lost."""
+        number, views = live.generation.number, live.generation.ranks
+        self._training = {(number, view.rank) for view in views if view.loop_ended is None}
+        if all(view.exit_code is None for view in views):
+            self._site.carry_out(do.Send(number, None, msg.StopSoon()))
+            self._wait(lambda: bool(self._training), self._context.config.grace_s / 2)
+
+    def _newest_parts(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            found = map(parts_of, os.listdir(self._context.run.checkpoints))
+            newer = [each for each in found if each and not self._checkpoints.is_on_disk(each[0])]
+            return max(newer, default=None)
+        return None
+
+    def _write(self, start: Callable[[], None]) -> None:
+        for tries in range(_TRIES):
+            self._wait(lambda: True, tries * _PAUSE_S)
+            if self._hurried:
+                return
+            self._failed, why = False, None
+            try:
+                start()
+            except Exception as error:
+                self._failed, why = True, f"{type(error).__name__}: {error}"
+                self.problem = why
+            else:
+                timeout_s = self._context.config.timeouts.seconds("save")
+                self._wait(lambda: self._checkpoints.is_writing, timeout_s)
+            self._checkpoints.abort(why)
+            self._read_inbox()
+            if not self._failed:
+                return
+
+    def _wait(self, goes_on: Callable[[], bool], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while goes_on() and not self._hurried and time.monotonic() < deadline:
+            guarded(self._turn)
+            self._read_inbox()
+
+    def _read_inbox(self) -> None:
+        while self._inbox:
+            guarded(partial(self._hear, self._inbox.popleft()))
+
+    def _hear(self, happened: inputs.Input) -> None:
+        context = self._context
+        match happened:
+            case inputs.FromRank(message=msg.LoopEnded()):
+                self._training.discard((happened.generation, happened.rank))
+            case inputs.RankExited() if (happened.generation, happened.rank) in self._training:
+                # The others cannot finish the step without it.
+                self._training.clear()
+            case inputs.StopRequested(now=True):
+                self._hurried, self.problem = True, "it was told to stop at once"
+            case inputs.Committed(step=step, bytes=size, write_s=write_s, state_digest=digest):
+                self.problem = None
+                now = context.loop.now()
+                context.journal.write(
+                    ev.CheckpointCommitted(now, step, size, write_s, "stop", digest)
+                )
+            case inputs.WriteFailed():
+                self._failed, self.problem = True, happened.error
+                context.journal.write(
+                    ev.CheckpointFailed(context.loop.now(), happened.step, happened.error)
+                )
+
+
+def guarded(work: Callable[[], object]) -> None:
+    """What has failed once may fail again, and must not keep the rest from being done."""
+    with suppress(Exception):
+        work()
+
+
+def print_traceback(error: BaseException) -> None:
+    with suppress(OSError):
+        traceback.print_exception(error)
