@@ -4,6 +4,7 @@ A thousand interpreters would not fit on a small machine. The supervisor still h
 to probe, signal and reap, and benchmarks/simulated_ranks.py speaks for them.
 """
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from ftsup.cli import main
 from ftsup.protocol.launch import LAUNCH_VARIABLE, STACK_SIGNAL
+from ftsup.protocol.rundir import RunDir
 from ftsup.supervisor.shell.children import Children
 
 # It waits for the supervisor's end, and like a rank it answers the signal for its stack.
@@ -31,7 +33,10 @@ def spawn(
     **options: Any,
 ) -> int:
     if LAUNCH_VARIABLE in environment:
-        command = ["/bin/sh", "-c", _IDLE, str(log.with_suffix(".stack"))]
+        role, stack = json.loads(environment[LAUNCH_VARIABLE])["role"], Path(os.devnull)
+        if "rank" in role:
+            stack = RunDir(Path(role["run_dir"])).rank_stack(role["generation"], role["rank"])
+        command = ["/bin/sh", "-c", _IDLE, str(stack)]
         options["stdin"] = _silent_input
     return _spawn(self, command, environment, log, *args, **options)
 

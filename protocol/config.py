@@ -93,6 +93,8 @@ class Torchrun(Table, frozen=True):
     local_ranks_filter: tuple[Count, ...] = ()
     duplicate_stdout_filters: tuple[str, ...] = ()
     duplicate_stderr_filters: tuple[str, ...] = ()
+    master_port: Annotated[int, msgspec.Meta(gt=0, le=65535)] | None = None
+    """Where the store listens, for `--no-python` on one host."""
 
     def is_teed(self, rank: int, stream: int) -> bool:
         return bool(_streams(self.tee, rank, "--tee") & stream)
@@ -147,6 +149,8 @@ class RunConfig(Table, frozen=True, kw_only=True):
     keep: Positive = 3
     mtbf: str = "24h"
     max_save_failures: Positive = 12
+    max_log_mb: Positive = 100
+    """Of one rank's output in one generation. Beyond it, the oldest is deleted."""
 
     hang_timeout: str | None = None
     """None: `auto` for the built-in trainer, `timeouts.silence` for a script."""

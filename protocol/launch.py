@@ -62,7 +62,7 @@ class RankRole(Role):
     user_path: bool = True
     """Put the script's folder on the import path. The built-in trainer has no use for it."""
     streams: tuple[str, str] | None = None
-    """Files for stdout and stderr, where they are not both to go to the rank's log."""
+    """Files for stdout and stderr, where they are to be kept apart."""
     parked: bool = False
     """Wait for promotion before running the script."""
     resuming: bool = False

@@ -41,11 +41,11 @@ class Follower:
         config: RunConfig | None = None,
         feed: Feed | None = None,
     ) -> None:
-        """Give `config` for a run that is about to start. With `progress`, a script is heard."""
+        """Give `config` for a run that is about to start. With `feed`, a script is heard."""
         self._run, self._feed = run, feed
         self.echo: RankEcho | None = None
-        if config is not None and not config.builtin and progress and not quiet:
-            self.echo = RankEcho(run, config)
+        if feed is not None and config is not None and not config.builtin and not quiet:
+            self.echo = RankEcho(feed, config)
         self._offset = run.events.stat().st_size if run.events.exists() else 0
         self._narrator = Narrator(run, read_history(run), config, self.echo)
         self.state = self._narrator.state
@@ -78,7 +78,7 @@ class Follower:
                 own = [place.rank for place in event.ranks if place.host == host]
                 self.echo.follow(event.generation, own)
             elif self.echo is not None and (lines or self.state.ended):
-                self.echo.show(everything=self.state.ended is not None)
+                self.echo.show(everything=True)
             for text, style in lines:
                 self.say(text, style)
         if self.echo is not None:

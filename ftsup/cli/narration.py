@@ -167,8 +167,6 @@ class Narrator:
 
     def _detail(self, event: ev.IncidentOpened) -> str:
         """A rank's traceback, or else its last words unless they are on the terminal already."""
-        from ftsup.protocol.config import STDERR
-        from ftsup.protocol.output import stream_file
         from ftsup.supervisor.shell.children import last_output
 
         if event.detail.startswith("ftsup.") and "\n" not in event.detail.strip():
@@ -177,9 +175,8 @@ class Narrator:
             return event.detail
         if self._echo is not None and self._echo.shows_errors_of(event.rank):
             return ""
-        place = self.state.generation.generation, event.rank
-        errors = last_output(stream_file(self._run, *place, STDERR))
-        return errors or last_output(self._run.rank_log(*place))
+        log = self._run.rank_log(self.state.generation.generation, event.rank)
+        return last_output(log) or event.detail
 
     def _incident(self, event: ev.IncidentOpened) -> list[tuple[str, str]]:
         lines = []

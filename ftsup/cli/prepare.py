@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -251,6 +252,14 @@ def _settle_torchrun(config: RunConfig, notices: list[str]) -> RunConfig:
         if options != kept:
             notices.append("torchrun's flags for output have no effect without a SCRIPT")
         return replace(config, torchrun=kept)
+    if options.master_port and config.no_python and config.cluster is None:
+        try:
+            socket.create_server(("127.0.0.1", options.master_port)).close()
+        except OSError as error:
+            notices.append(
+                f"port {options.master_port} cannot be used ({os.strerror(error.errno or 0)}), so "
+                "MASTER_PORT is another. If the program names that port itself, choose a free one"
+            )
     if options.local_ranks_filter and min(options.local_ranks_filter) not in ranks:
         notices.append("--local-ranks-filter names none of the ranks, so no output is shown")
     if options.log_dir in (None, os.devnull):

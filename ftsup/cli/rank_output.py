@@ -1,15 +1,19 @@
 """Reads the ranks' log files as they grow, line by line."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from ftsup.cli.common import print_json, say
 from ftsup.protocol import events as ev
 from ftsup.protocol.errors import UsageError
 from ftsup.protocol.eventlog import LogReader
-from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.output import older_log
+from ftsup.protocol.rundir import HeldRunDir, RunDir
 
 _POLL_S = 0.2
 _MOST_NAMES = 16
@@ -17,23 +21,34 @@ _LONGEST_LINE_BYTES = 1 << 16
 
 
 class Tail:
+    """Of a log and the older part beside it, across the moment when the one becomes the other."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
+        self._path, self._inode, self._offset = path, 0, 0
 
     def new_lines(self, finished: bool) -> Iterator[str]:
         """An unfinished last line waits for its end, unless the writer has `finished`."""
-        try:
-            file = self._path.open("rb")
-        except OSError:
-            return
-        with file:
-            file.seek(self._offset)
-            while line := file.readline(_LONGEST_LINE_BYTES):
-                if not (line.endswith(b"\n") or len(line) == _LONGEST_LINE_BYTES or finished):
-                    return
-                self._offset += len(line)
-                # Of a progress bar that redraws itself, only the last state is of use.
-                yield line.rstrip(b"\r\n").rpartition(b"\r")[2].decode(errors="replace")
+        with ExitStack() as stack:
+            files: dict[int, BinaryIO] = {}
+            # The newer first, so that a rename in between cannot hide a part.
+            for path in (self._path, older_log(self._path)):
+                with suppress(OSError):
+                    file = stack.enter_context(path.open("rb"))
+                    files[os.fstat(file.fileno()).st_ino] = file
+            inodes = list(reversed(files))
+            for inode in inodes[inodes.index(self._inode) if self._inode in files else 0 :]:
+                if inode != self._inode or os.fstat(files[inode].fileno()).st_size < self._offset:
+                    self._inode, self._offset = inode, 0
+                yield from self._lines(files[inode], finished or inode != inodes[-1])
+
+    def _lines(self, file: BinaryIO, finished: bool) -> Iterator[str]:
+        file.seek(self._offset)
+        while line := file.readline(_LONGEST_LINE_BYTES):
+            if not (line.endswith(b"\n") or len(line) == _LONGEST_LINE_BYTES or finished):
+                return
+            self._offset += len(line)
+            # Of a progress bar that redraws itself, only the last state is of use.
+            yield line.rstrip(b"\r\n").rpartition(b"\r")[2].decode(errors="replace")
 
 
 def print_output(
@@ -45,6 +60,7 @@ def print_output(
     follow: bool,
     as_json: bool,
 ) -> None:
+    run = HeldRunDir.open(run.path)
     reader = LogReader(run.events)
     tails: dict[tuple[int, int], Tail] = {}
     sizes: dict[int, int] = {}
@@ -94,7 +110,8 @@ def print_output(
             return
         last = None
         time.sleep(_POLL_S)
-        find_new_generations()
+        if run.events.exists():
+            find_new_generations()
 
 
 Line = tuple[int, int, str]

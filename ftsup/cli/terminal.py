@@ -1,4 +1,4 @@
-"""Shows a script's output as torchrun would, reading it from the ranks' files."""
+"""Shows a script's output as torchrun would."""
 
 import os
 import re
@@ -7,17 +7,9 @@ import time
 from dataclasses import dataclass
 
 from ftsup.protocol.config import STDERR, STDOUT, RunConfig
-from ftsup.protocol.output import (
-    GrowingFile,
-    line_prefix,
-    splits_streams,
-    stream_file,
-    traceback_file,
-)
-from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.feed import Feed
+from ftsup.protocol.output import line_prefix
 
-# So that one rank's flood holds up neither the other ranks' lines nor ftsup's own.
-_BYTES_PER_TURN = 2 << 20
 # Colours, and what progress bars redraw themselves with, get through. No other control does.
 _CONTROLS = re.compile(
     rb"\x1b(?!\[(?:[0-9;]*[mABK]|\?25[hl]))|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f\x7f]|\xc2[\x80-\x9f]"
@@ -27,17 +19,16 @@ _WRITE_BYTES = 1 << 14
 
 @dataclass
 class _Source:
-    file: GrowingFile
-    fd: int
     prefix: bytes = b""
     in_line: bool = False
 
 
 class RankEcho:
-    def __init__(self, run: RunDir, config: RunConfig) -> None:
-        self._run, self._config = run, config
-        self._split = splits_streams(config)
-        self._sources: list[_Source] = []
+    def __init__(self, feed: Feed, config: RunConfig) -> None:
+        self._feed, self._config = feed, config
+        feed.wants_output = True
+        self._generation = -1
+        self._sources: dict[tuple[int, int], _Source] = {}
         self._ranks: list[int] = []
         self._gone: set[int] = set()
         self._line_is_open = False
@@ -50,26 +41,21 @@ class RankEcho:
     def follow(self, generation: int, ranks: list[int]) -> None:
         """`ranks` are this host's. The generation before is gone, so all of its output is there."""
         self.show(everything=True)
-        options, self._sources = self._config.torchrun, []
-        self._ranks = ranks
-        for local, rank in enumerate(ranks):
-            # Every rank's traceback is in its log. The terminal gets only the root cause's.
-            omitted = traceback_file(self._run, generation, rank)
-            for stream in (STDOUT, STDERR) if self._split else (STDERR,):
-                path = self._run.rank_log(generation, rank)
-                if self._split:
-                    path = stream_file(self._run, generation, rank, stream)
-                prefix = line_prefix(self._config, rank) if options.is_teed(local, stream) else b""
-                if options.is_shown(local, stream):
-                    self._sources.append(_Source(GrowingFile(path, omitted), stream, prefix))
+        self._generation, self._ranks = generation, ranks
+        self._sources = {
+            (rank, stream): _Source(line_prefix(self._config, rank))
+            for local, rank in enumerate(ranks)
+            for stream in (STDOUT, STDERR)
+            if self._config.torchrun.is_teed(local, stream)
+        }
 
     def show(self, everything: bool = False) -> None:
-        for source in self._sources:
-            for chunk in source.file.chunks(None if everything else _BYTES_PER_TURN):
-                if source.fd in self._gone:
-                    break
-                if chunk:
-                    self._write(source.fd, _dressed(source, chunk))
+        """Without `everything`, the last few hundredths of a second may be left for later."""
+        if everything:
+            self._feed.catch_up()
+        for _, rank, stream, chunk in self._feed.output(self._generation):
+            if chunk and stream not in self._gone:
+                self._write(stream, _dressed(self._sources.get((rank, stream), _Source()), chunk))
 
     def end_line(self) -> None:
         """Before a line of ftsup's own, which goes to stderr."""

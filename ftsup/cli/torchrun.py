@@ -11,7 +11,8 @@ from ftsup.cli.cluster.flags import Rendezvous, whole_number
 from ftsup.protocol.errors import UsageError
 
 _ON_ONE_HOST = (
-    "on one host each start of the ranks gets a store of its own, on a free port of 127.0.0.1"
+    "on one host each start of the ranks gets a store of its own, on a free port of 127.0.0.1, "
+    "and init_process_group is led there"
 )
 WITHOUT_EFFECT = {
     "monitor_interval": "ftsup hears of a rank's end at once",
@@ -104,10 +105,28 @@ def apply_flags(
     if table := _table(values, labels):
         settings["torchrun"] = table
     notices += _settle_command(settings, values, environment) if "script" in settings else []
+    if rendezvous is None and settings.get("no_python") and (given := _given_port(values, labels)):
+        settings.setdefault("torchrun", {})["master_port"] = given[1]
+        del unused[labels[given[0]]]
     for why in dict.fromkeys(unused.values()):
         names = [label for label in unused if unused[label] == why]
         notices.append(f"{', '.join(names)} {'have' if names[1:] else 'has'} no effect: {why}")
     return notices, rendezvous
+
+
+def _given_port(values: dict[str, str], labels: dict[str, str]) -> tuple[str, int] | None:
+    """Where torchrun would serve the store, and the flag that says so."""
+    _, colon, port = values.get("rdzv_endpoint", "").strip().rpartition(":")
+    if colon and port.isdecimal():
+        name = "rdzv_endpoint"
+    elif port := values.get("master_port", ""):
+        name = "master_port"
+    else:
+        return None
+    number = whole_number(port, labels[name])
+    if number > 65535:
+        raise UsageError(f"{labels[name]}: a port is at most 65535; got {number}")
+    return (name, number) if number else None
 
 
 def _with_variables(

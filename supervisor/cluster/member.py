@@ -14,6 +14,7 @@ from ftsup.protocol import messages as msg
 from ftsup.protocol.config import RunConfig
 from ftsup.protocol.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USAGE, FtsupError
 from ftsup.protocol.events import GenerationStarted
+from ftsup.protocol.feed import Feed
 from ftsup.protocol.keys import read_keys
 from ftsup.protocol.rundir import UNTOUCHED_FOR_S, Remote
 from ftsup.protocol.units import format_duration
@@ -49,11 +50,12 @@ class Member:
         startup: Startup,
         say: Callable[[str], object],
         on_ranks: Callable[[int, list[int]], object] = lambda generation, ranks: None,
+        feed: Feed | None = None,
     ) -> None:
         """`on_ranks` learns which ranks of each live generation are this host's."""
         assert startup.meeting is not None
         self._startup, self._meeting = startup, startup.meeting
-        self._say, self._on_ranks = say, on_ranks
+        self._say, self._on_ranks, self._feed = say, on_ranks, feed
         self._run = hold_run(startup)
         holder = self._run.holder()
         if holder is None or holder.remote is None:
@@ -156,7 +158,9 @@ class Member:
 
     def _make_node(self, config: RunConfig) -> Node:
         gpus = self._startup.gpus
-        node = Node(self._run, config, self._name, self._loop, gpus, mentions_api(config))
+        node = Node(
+            self._run, config, self._name, self._loop, gpus, mentions_api(config), self._feed
+        )
         node.network.master = self._address
         addresses.use_address(node.network, self._own_address(), addresses.is_chosen(self._meeting))
         return node

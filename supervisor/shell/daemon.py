@@ -33,6 +33,7 @@ from ftsup.supervisor.shell.checkpoints import Checkpoints
 from ftsup.supervisor.shell.context import Context
 from ftsup.supervisor.shell.durability import Durability
 from ftsup.supervisor.shell.fence import Fence
+from ftsup.supervisor.shell.guard import guarded, print_traceback
 from ftsup.supervisor.shell.hooks import Hooks
 from ftsup.supervisor.shell.injector import Injector
 from ftsup.supervisor.shell.journal import Journal
@@ -40,7 +41,7 @@ from ftsup.supervisor.shell.log_cache import LogCache
 from ftsup.supervisor.shell.loop import Loop
 from ftsup.supervisor.shell.node import TICK_S, TICKS_PER_CHORE, Node, Site
 from ftsup.supervisor.shell.requests import Requests
-from ftsup.supervisor.shell.rescue import Rescue, guarded, print_traceback
+from ftsup.supervisor.shell.rescue import Rescue
 from ftsup.supervisor.shell.stop_signals import StopSignals
 from ftsup.supervisor.shell.upkeep import Upkeep
 from ftsup.supervisor.source import SourceWatch, mentions_api
@@ -57,6 +58,7 @@ from ftsup.supervisor.store.catalog import scan
 # A tick this late means that the supervisor itself was not running.
 _PAUSE_S = 0.15
 _TICKS_PER_UPKEEP = 10
+_LAST_WORDS_S = 0.05
 
 
 class Supervisor:
@@ -84,7 +86,9 @@ class Supervisor:
         self._is_leaving, self._claimed_endpoint = False, ""
         if feed is not None:
             self._journal.listeners.append(feed.add_event)
-        node = self._node = Node(run, config, host, self._loop, startup.gpus, setup.mentions_api)
+        node = self._node = Node(
+            run, config, host, self._loop, startup.gpus, setup.mentions_api, feed
+        )
         self._journal.listeners.append(node.generations.logs.on_event)
         shared: dict[str, Any] = vars(node.context) | {"feed": self._feed}
         context = self._context = Context(**shared, journal=self._journal)
@@ -318,9 +322,14 @@ class Supervisor:
         checkpoints = self._checkpoints
         match order:
             case do.Log(event=ev.RunEnded() as ending):
+                self._node.generations.logs.catch_up()
                 if ending.state == "finished":
                     self._mention_unfired_faults()
                 self._durability.end(ending)
+            case do.Log(event=ev.IncidentOpened(cause="exit")):
+                # Whoever reads of it looks in the rank's log for the reason.
+                self._node.generations.logs.catch_up(_LAST_WORDS_S)
+                self._journal.write(order.event)
             case do.Log():
                 self._journal.write(order.event)
             case do.Send(command=msg.Restore()):

@@ -8,10 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from ftsup.protocol.feed import Feed
 from ftsup.protocol.launch import ForkServerRole, Launch, RankRole, StoreRole
 from ftsup.protocol.messages import TorchImported
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
+from ftsup.supervisor.host.descriptors import make_room
 from ftsup.supervisor.host.gpus import Gpu
 from ftsup.supervisor.host.memory import out_of_memory_kills
 from ftsup.supervisor.shell import environment as env
@@ -36,6 +38,8 @@ _STORE_LINGERS_S = 1.0
 _PID_STILL_OURS_S = 5.0
 # Each costs two descriptors in every turn of the loop.
 _MOST_RANKS_WATCHED = 16
+# A rank has two spools and two connections.
+_FILES_PER_RANK, _FILES_TO_SPAWN = 4, 16
 
 
 @dataclass
@@ -50,6 +54,8 @@ class Processes:
     ended_at: dict[int, float] = field(default_factory=dict)
     store: int | None = None
     store_port: int = 0
+    holds_given_port: bool = False
+    """Then the next generation must wait for the end of the store."""
     killed: bool = False
     swept: bool = False
 
@@ -66,6 +72,7 @@ class Generations:
         gpus: list[Gpu],
         mentions_api: bool,
         network: env.Network,
+        feed: Feed | None,
     ) -> None:
         self._network = network
         self._context, self._sockets, self._gpus = context, sockets, gpus
@@ -76,7 +83,7 @@ class Generations:
         self._all: dict[int, Processes] = {}
         self._deaths = DeathWatch(context.loop)
         self._scripts = ScriptWatch(context.loop)
-        self.logs = RankLogs(config, context.run, context.host)
+        self.logs = RankLogs(config, context.run, context.host, feed)
         self._kills_seen = out_of_memory_kills()
         modules = _HELPER_MODULES + (_RANK_MODULES + _BUILTIN_MODULES if config.builtin else [])
         role = ForkServerRole(modules, test_cuda=config.builtin and config.device == "cuda")
@@ -148,7 +155,8 @@ class Generations:
         self._sockets.open_generation(number)
         with suppress(OSError):
             context.run.generation_logs(number).mkdir(parents=True, exist_ok=True)
-        self.logs.note_spawn(number, order.restart_count)
+        make_room(_FILES_PER_RANK * len(share.ranks) + _FILES_TO_SPAWN)
+        self.logs.note_spawn(number, order.restart_count, share.ranks)
         port = processes.store_port = share.store_port or self._start_store(number)
         shared = env.generation_environment(
             self._config, context.run.name, order, self._network, port
@@ -162,7 +170,7 @@ class Generations:
             request = Request(
                 Launch(self._role(order, rank, local), os.getpid()),
                 shared | env.rank_environment(rank, error_file, only_gpu, local),
-                context.run.rank_log(number, rank),
+                self.logs.spools(number, rank)[-1],
                 partial(self._rank_started, number, rank),
                 partial(self._rank_exited, number, rank),
                 partial(self._rank_not_started, number, rank),
@@ -172,6 +180,7 @@ class Generations:
     def _role(self, order: do.Spawn, rank: int, local: int) -> RankRole:
         context, config = self._context, self._config
         args = env.rank_arguments(config.args, local)
+        spools = self.logs.spools(order.generation, rank)
         return RankRole(
             endpoint=self._sockets.rank_endpoint,
             host=context.host,
@@ -189,7 +198,7 @@ class Generations:
             module=config.module or config.builtin,
             no_python=config.no_python,
             user_path=not config.builtin,
-            streams=self.logs.streams(order.generation, rank),
+            streams=(str(spools[0]), str(spools[1])) if spools[1:] else None,
             parked=order.parked,
             resuming=order.resuming,
             snapshots_on=order.snapshots_on,
@@ -198,12 +207,23 @@ class Generations:
             hosts=order.share.hosts if order.share else 1,
         )
 
+    @property
+    def _given_port(self) -> int | None:
+        """ftsup cannot lead another program to a store, which then has no standby beside it."""
+        config = self._config
+        return config.torchrun.master_port if config.no_python and not config.cluster else None
+
     def _start_store(self, number: int) -> int:
         """Bound here, so ranks can connect at once, and on a port that nobody else can take."""
         context, processes = self._context, self._all[number]
         listen = self._network.listen
         family = socket.AF_INET6 if ":" in listen else socket.AF_INET
-        listener = socket.create_server((listen, 0), family=family, backlog=4096)
+        listener = None
+        if given := self._given_port:
+            with suppress(OSError):
+                listener = socket.create_server((listen, given), family=family, backlog=4096)
+        listener = listener or socket.create_server((listen, 0), family=family, backlog=4096)
+        processes.holds_given_port = listener.getsockname()[1] == given
         port: int = listener.getsockname()[1]
 
         def started(pid: int) -> None:
@@ -212,9 +232,10 @@ class Generations:
                 signal_group(pid, signal.SIGKILL)
 
         def broken(problem: str) -> None:
-            processes.store = None
+            processes.store, processes.holds_given_port = None, False
             if not processes.killed:
                 context.feed(inputs.GenerationBroken(number, problem))
+            self._check_gone(number)
 
         launch = Launch(StoreRole(port, self._network.master), os.getpid())
         mark, log = context.children.mark("store"), context.log_file("fork-server")
@@ -295,13 +316,19 @@ class Generations:
                 signal_group(processes.store, signal.SIGKILL)
 
         context.loop.in_thread(sweep)
-        context.loop.later(_STORE_LINGERS_S, kill_store)
+        if processes.holds_given_port:
+            kill_store()
+        else:
+            context.loop.later(_STORE_LINGERS_S, kill_store)
 
     def _check_gone(self, number: int) -> None:
         processes = self._all.get(number)
-        if processes is not None and processes.swept and len(processes.ended_at) == processes.size:
+        if processes is None or processes.holds_given_port:
+            return
+        if processes.swept and len(processes.ended_at) == processes.size:
             del self._all[number]
             self._sockets.close_generation(number)
+            self.logs.note_gone(number)
             self._context.feed(inputs.GenerationGone(number))
 
     def probe(self, number: int) -> None:

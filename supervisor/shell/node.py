@@ -10,6 +10,7 @@ from typing import Protocol
 
 from ftsup.protocol import messages as msg
 from ftsup.protocol.config import RunConfig
+from ftsup.protocol.feed import Feed
 from ftsup.protocol.rundir import RunDir
 from ftsup.supervisor.core import inputs
 from ftsup.supervisor.core import instructions as do
@@ -47,6 +48,7 @@ class Node:
         loop: Loop,
         gpus: list[Gpu],
         mentions_api: bool,
+        feed: Feed | None = None,
     ) -> None:
         self.report: Callable[[inputs.Input], None] = lambda happened: None
         self.patience_s: Callable[[], float] = lambda: 0.0
@@ -59,7 +61,9 @@ class Node:
         self._children = Children(self.sockets.folder, run.supervisor_log)
         memory = OwnedMemory(config.nproc_per_node, with_replicas=config.cluster is not None)
         self.context = HostContext(run, config, host, loop, self._children, memory, self._report)
-        self.generations = Generations(self.context, self.sockets, gpus, mentions_api, self.network)
+        self.generations = Generations(
+            self.context, self.sockets, gpus, mentions_api, self.network, feed
+        )
         self._health = GpuHealth(gpus)
         loop.watch(self.sockets.ranks, self._woken_by_ranks)
         loop.in_thread(self._children.warm_up)
@@ -69,7 +73,7 @@ class Node:
 
     def carry_out(self, order: do.ForRanks | do.Dismiss) -> None:
         generations = self.generations
-        if isinstance(order, do.Spawn | do.Kill):
+        if isinstance(order, do.Kill):
             make_room()
         match order:
             case do.Probe():
@@ -97,6 +101,7 @@ class Node:
         self.has_descriptors = make_room()
         self._reap()
         self.sockets.mend()
+        self.generations.logs.tick()
         for server in self.generations.servers:
             server.tick()
         if chores:

@@ -1,62 +1,130 @@
-"""Gives each rank its output files, and copies from them to wherever else they are wanted."""
+"""Gives each rank its spools, and copies from them to its log and wherever else it is wanted."""
 
 import json
 import os
+import queue
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from ftsup.protocol import events as ev
 from ftsup.protocol.config import STDERR, STDOUT, RunConfig
-from ftsup.protocol.output import GrowingFile, line_prefix, splits_streams, stream_file
+from ftsup.protocol.feed import Feed, Output
+from ftsup.protocol.output import (
+    GrowingFile,
+    left_out,
+    line_prefix,
+    splits_streams,
+    stream_file,
+    traceback_file,
+)
 from ftsup.protocol.rundir import RunDir
 from ftsup.protocol.text import clip
 from ftsup.supervisor.shell.children import last_output
+from ftsup.supervisor.shell.guard import guarded
+from ftsup.supervisor.shell.log_writer import LogWriter
+from ftsup.supervisor.shell.spool import Spool
 
 _NAMES = {STDOUT: "stdout.log", STDERR: "stderr.log"}
 _POLL_S = 0.05
 _BYTES_PER_TURN = 4 << 20
+# Of a flood that outruns the disk. Older output is dropped, so that it cannot fill the memory.
+_MOST_UNREAD_BYTES = 128 << 20
+_STUCK_S = 1.0
 _LAST_COPY_S = 10.0
+_MOST_WAITING_LOGS = 64
 _LARGEST_ERROR_BYTES = 1 << 20
 
-Copy = tuple[GrowingFile, list[Callable[[bytes], None]]]
+Sink = Callable[[bytes], None]
+
+
+@dataclass
+class _Stream:
+    rank: int
+    number: int
+    """STDERR if it carries both."""
+    spool: Spool
+    readers: list[tuple[GrowingFile, Sink]]
+    is_promoted: bool = False
+    """Until then, its output is kept for the readers that are still to come."""
+
+
+@dataclass
+class _Generation:
+    attempt: int
+    streams: list[_Stream] = field(default_factory=list)
+    logs: list[LogWriter] = field(default_factory=list)
 
 
 class RankLogs:
-    def __init__(self, config: RunConfig, run: RunDir, host: str) -> None:
+    def __init__(self, config: RunConfig, run: RunDir, host: str, feed: Feed | None) -> None:
         self.host = host
         self._config, self._options, self._run = config, config.torchrun, run
+        self._feed = feed if feed is not None and feed.wants_output else None
         self._split = splits_streams(config)
         self._root: Path | None = None
         if self._options.log_dir not in (None, os.devnull):
             name = f"{self._options.rdzv_id or run.name}_{secrets.token_hex(4)}"
             self._root = Path(str(self._options.log_dir), name.replace(os.sep, "_"))
-        self._attempts: dict[int, int] = {}
-        self._promoted: list[ev.GenerationStarted] = []
-        self._closing = threading.Event()
+        self._generations: dict[int, _Generation] = {}
+        """For the loop. The copier has its own, which follows through `_jobs`."""
+        self._copying: dict[int, _Generation] = {}
+        self._waiting_logs: list[LogWriter] = []
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._copied_at = time.monotonic()
         self._copier = threading.Thread(target=self._serve, name="ftsup-logs", daemon=True)
-        if self._split:
-            self._copier.start()
+        self._copier.start()
+        if self._feed is not None:
+            self._feed.catch_up = self.catch_up
 
-    def note_spawn(self, generation: int, restart_count: int) -> None:
-        self._attempts[generation] = restart_count
+    def note_spawn(self, generation: int, restart_count: int, ranks: tuple[int, ...]) -> None:
+        made = self._generations[generation] = _Generation(restart_count)
+        for rank in ranks:
+            log = self._new_log(made, self._run.rank_log(generation, rank))
+            for number in _NAMES if self._split else (STDERR,):
+                spool = Spool(stream_file(self._run, generation, rank, number))
+                readers = [(GrowingFile(spool.path), log)]
+                made.streams.append(_Stream(rank, number, spool, readers))
+        self._jobs.put(partial(self._copying.__setitem__, generation, made))
+
+    def note_gone(self, generation: int) -> None:
+        if self._generations.pop(generation, None):
+            self._jobs.put(partial(self._finish, generation))
 
     def on_event(self, event: ev.Event) -> None:
-        if self._split and isinstance(event, ev.GenerationStarted):
-            self._promoted.append(event)
+        if isinstance(event, ev.GenerationStarted):
+            self._jobs.put(partial(self._promote, event.generation))
+
+    def catch_up(self, timeout_s: float = _STUCK_S) -> None:
+        """Waits briefly until what the ranks have written is copied. From any thread."""
+        done = threading.Event()
+        self._jobs.put(partial(self._copy_all, _MOST_UNREAD_BYTES))
+        self._jobs.put(done.set)
+        if self._copier.is_alive():
+            done.wait(timeout_s)
+
+    def tick(self) -> None:
+        """While the disk holds the copier up, nothing else frees memory."""
+        if time.monotonic() - self._copied_at > _STUCK_S:
+            for generation in self._generations.values():
+                for stream in generation.streams:
+                    stream.spool.free(stream.spool.size - _MOST_UNREAD_BYTES)
 
     def close(self) -> None:
-        self._closing.set()
-        if self._split:
-            self._copier.join(_LAST_COPY_S)
+        for generation in list(self._generations):
+            self.note_gone(generation)
+        self._jobs.put(None)
+        self._copier.join(_LAST_COPY_S)
 
-    def streams(self, generation: int, rank: int) -> tuple[str, str] | None:
-        """None if both go straight to the rank's log."""
-        out, err = (str(stream_file(self._run, generation, rank, each)) for each in _NAMES)
-        return (out, err) if self._split else None
+    def spools(self, generation: int, rank: int) -> list[Path]:
+        """For stdout and for stderr, or one for both."""
+        streams = self._generations[generation].streams
+        return [stream.spool.path for stream in streams if stream.rank == rank]
 
     def error_file(self, generation: int, rank: int) -> Path:
         """Where torch's `@record` describes an exception."""
@@ -64,8 +132,8 @@ class RankLogs:
             # A wrapper may start a container, which cannot see the supervisor's descriptors.
             run = RunDir(self._run.location) if self._config.no_python else self._run
             return run.rank_log(generation, rank).with_suffix(".error.json")
-        local = self._config.local_rank(rank)
-        return self._attempt_folder(generation) / str(local) / "error.json"
+        folder = self._attempt_folder(generation, self._generations[generation])
+        return folder / str(self._config.local_rank(rank)) / "error.json"
 
     def last_words(self, generation: int, rank: int) -> str:
         """Of a rank that has ended without reporting why."""
@@ -75,60 +143,112 @@ class RankLogs:
         ):
             message = json.loads(file.read(_LARGEST_ERROR_BYTES))["message"]
             return clip(str(message["extraInfo"]["py_callstack"]), 8000)
-        paths = [stream_file(self._run, generation, rank, each) for each in (STDERR, STDOUT)]
-        paths.append(self._run.rank_log(generation, rank))
-        return next(filter(None, map(last_output, paths)), "")
+        return next(filter(None, map(last_output, reversed(self.spools(generation, rank)))), "")
 
-    def _attempt_folder(self, generation: int) -> Path:
+    def _attempt_folder(self, number: int, generation: _Generation) -> Path:
         if self._root is None:
-            return self._run.generation_logs(generation)
-        return self._root / f"attempt_{self._attempts[generation]}"
+            return self._run.generation_logs(number)
+        return self._root / f"attempt_{generation.attempt}"
+
+    def _new_log(self, generation: _Generation, path: Path) -> Sink:
+        """Those under --log-dir have no limit, as under torchrun."""
+        is_ours = path.is_relative_to(self._run.logs)
+        log = LogWriter(path, self._config.max_log_mb * 10**6 if is_ours else None)
+        generation.logs.append(log)
+        return log.write
 
     def _serve(self) -> None:
-        copies: list[Copy] = []
-        closing = False
-        while not closing:
-            closing = self._closing.wait(_POLL_S)
-            while self._promoted:
-                # A generation is promoted only when the one before it is gone.
-                _copy(copies, None)
-                event = self._promoted.pop(0)
-                ranks = [place.rank for place in event.ranks if place.host == self.host]
-                copies = [self._plan(event.generation, r, each) for r in ranks for each in _NAMES]
-            _copy(copies, None if closing else _BYTES_PER_TURN)
+        is_behind = False
+        while True:
+            try:
+                job = self._jobs.get(timeout=0 if is_behind else _POLL_S)
+            except queue.Empty:
+                is_behind = False
+                with suppress(Exception):
+                    is_behind = self._copy_all(_BYTES_PER_TURN)
+                continue
+            guarded(job or self._flush_logs)
+            if job is None:
+                return
 
-    def _plan(self, generation: int, rank: int, stream: int) -> Copy:
-        options, folder = self._options, self._attempt_folder(generation)
-        local = self._config.local_rank(rank)
-        sinks: list[Callable[[bytes], None]] = [
-            partial(_append, self._run.rank_log(generation, rank))
-        ]
-        if self._root is not None and options.is_kept(local, stream):
-            sinks.append(partial(_append, folder / str(local) / _NAMES[stream]))
-        words = options.duplicate_filters(stream)
-        if words and options.is_teed(local, stream) and options.is_shown(local, stream):
-            path, prefix = folder / f"filtered_{_NAMES[stream]}", line_prefix(self._config, rank)
-            sinks.append(partial(_append_matches, path, prefix, [w.encode() for w in words]))
-        for sink in sinks:
-            sink(b"")
-        return GrowingFile(stream_file(self._run, generation, rank, stream)), sinks
+    def _copy_all(self, at_most_bytes: int) -> bool:
+        """Says whether much is left."""
+        streams = [stream for each in self._copying.values() for stream in each.streams]
+        most_left = max([_copy(stream, at_most_bytes) for stream in streams], default=0)
+        self._flush_logs()
+        self._copied_at = time.monotonic()
+        return most_left > 1 << 16
+
+    def _flush_logs(self) -> None:
+        for logs in (self._waiting_logs, *(each.logs for each in self._copying.values())):
+            for log in logs:
+                log.flush()
+        self._waiting_logs = [log for log in self._waiting_logs if log.is_behind]
+
+    def _finish(self, number: int) -> None:
+        generation = self._copying.pop(number)
+        for stream in generation.streams:
+            guarded(partial(_copy, stream, None))
+            stream.spool.close()
+        self._waiting_logs += generation.logs
+        self._flush_logs()
+        del self._waiting_logs[:-_MOST_WAITING_LOGS]
+
+    def _promote(self, number: int) -> None:
+        """A standby's output is only in its log."""
+        if (generation := self._copying.get(number)) is None:
+            return
+        folder = self._attempt_folder(number, generation)
+        filtered = {
+            each: self._new_log(generation, folder / f"filtered_{name}")
+            for each, name in _NAMES.items()
+            if any(self._is_filtered(s.rank, each) for s in generation.streams)
+        }
+        for stream in generation.streams:
+            rank, which, path = stream.rank, stream.number, stream.spool.path
+            local = self._config.local_rank(rank)
+            if self._root is not None and self._options.is_kept(local, which):
+                kept = self._new_log(generation, folder / str(local) / _NAMES[which])
+                stream.readers.append((GrowingFile(path), kept))
+            if self._is_filtered(rank, which):
+                words = [word.encode() for word in self._options.duplicate_filters(which)]
+                sink = partial(
+                    _pass_on_matches, filtered[which], line_prefix(self._config, rank), words
+                )
+                stream.readers.append((GrowingFile(path), sink))
+            if self._feed is not None and self._options.is_shown(local, which):
+                # Every rank's traceback is in its log. The terminal gets only the root cause's.
+                reader = GrowingFile(path, traceback_file(self._run, number, rank))
+                stream.readers.append((reader, partial(self._show, number, rank, which)))
+            stream.is_promoted = True
+
+    def _is_filtered(self, rank: int, stream: int) -> bool:
+        options, local = self._options, self._config.local_rank(rank)
+        is_seen = options.is_teed(local, stream) and options.is_shown(local, stream)
+        return is_seen and bool(options.duplicate_filters(stream))
+
+    def _show(self, generation: int, rank: int, stream: int, data: bytes) -> None:
+        assert self._feed is not None
+        self._feed.add_output(Output(generation, rank, stream, data))
 
 
-def _copy(copies: list[Copy], at_most_bytes: int | None) -> None:
-    for source, sinks in copies:
-        for chunk in source.chunks(at_most_bytes):
-            for sink in sinks:
-                sink(chunk)
+def _copy(stream: _Stream, at_most_bytes: int | None) -> int:
+    """Returns how many bytes are left, if it has got anywhere."""
+    size, left = stream.spool.size, 0
+    for reader, sink in stream.readers:
+        if reader.offset == size == 0:
+            continue
+        if (lost := size - _MOST_UNREAD_BYTES - reader.offset) > 0:
+            reader.skip(lost)
+            sink(left_out(lost, "it came faster than it could be copied"))
+        for chunk in reader.chunks(at_most_bytes):
+            sink(chunk)
+            left = size - reader.offset
+    read = min(reader.offset for reader, _ in stream.readers) if stream.is_promoted else 0
+    stream.spool.free(max(read, size - _MOST_UNREAD_BYTES))
+    return left
 
 
-def _append(path: Path, data: bytes) -> None:
-    # A full disk costs these copies, and nothing else.
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            file.write(data)
-
-
-def _append_matches(path: Path, prefix: bytes, words: list[bytes], data: bytes) -> None:
+def _pass_on_matches(sink: Sink, prefix: bytes, words: list[bytes], data: bytes) -> None:
     lines = [line for line in data.splitlines(True) if any(word in line for word in words)]
-    _append(path, b"".join(prefix + line for line in lines))
+    sink(b"".join(prefix + line for line in lines))

@@ -2,7 +2,6 @@
 
 import os
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +15,7 @@ from ftsup.supervisor.core import instructions as do
 from ftsup.supervisor.core.live import Live
 from ftsup.supervisor.shell.checkpoints import Checkpoints
 from ftsup.supervisor.shell.context import Context
+from ftsup.supervisor.shell.guard import guarded
 from ftsup.supervisor.shell.node import Site
 
 _TRIES = 3
@@ -125,14 +125,3 @@ class Rescue:
                 context.journal.write(
                     ev.CheckpointFailed(context.loop.now(), happened.step, happened.error)
                 )
-
-
-def guarded(work: Callable[[], object]) -> None:
-    """What has failed once may fail again, and must not keep the rest from being done."""
-    with suppress(Exception):
-        work()
-
-
-def print_traceback(error: BaseException) -> None:
-    with suppress(OSError):
-        traceback.print_exception(error)

@@ -19,6 +19,9 @@ from tests.harness import Run
         (["--nproc-per-node", 2, "--fault", "crash:2@5"], "there is no rank 2"),
         (["--fault", "meteor:0@5"], "unknown fault kind"),
         (["--fault", "crash"], "KIND:RANK@STEP"),
+        (["--run-dir", "x" * 300], "--run-dir is too long"),
+        (["--run-dir", "x/" * 2000], "--run-dir is too long"),
+        (["--master-port", 70000, "--no-python", "true"], "at most 65535"),
         (["missing.py"], "there is no script missing.py"),
         (["--steps", 5, __file__], "for the built-in trainer"),
     ],
@@ -30,7 +33,8 @@ def test_a_wrong_start(run, options, said):
 
 
 @pytest.mark.parametrize(
-    "command", [["status"], ["logs", "nope"], ["stop"], ["ckpt", "list", "nope"]]
+    "command",
+    [["status"], ["logs", "nope"], ["stop"], ["ckpt", "list", "nope"], ["status", "x" * 300]],
 )
 def test_a_command_with_no_run(run, command):
     assert "ftsup start" in run.ftsup(*command, code=2).stderr

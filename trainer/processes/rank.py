@@ -13,6 +13,7 @@ from ftsup.protocol.messages import PHASE_EXIT
 from ftsup.protocol.output import traceback_file
 from ftsup.trainer.processes.import_watch import ImportWatch
 from ftsup.trainer.processes.script import run_as_main
+from ftsup.trainer.processes.store_address import StoreAddress
 from ftsup.trainer.runtime.agent import Agent
 from ftsup.trainer.runtime.failure import format_error
 
@@ -32,6 +33,7 @@ def run_rank(launch: Launch) -> None:
         _make_room_for_error_file()
         _execute(launch, role)
     agent = Agent(role)
+    StoreAddress().install()
     if role.parked:
         os.environ["TORCHELASTIC_RESTART_COUNT"] = str(agent.promotion.wait().restart_count)
     _make_room_for_error_file()

@@ -12,16 +12,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from ftsup.cli.common import print_json
 from ftsup.cli.terminal import RankEcho
 from ftsup.protocol.errors import EXIT_STOPPED, EXIT_USAGE, UsageError
-from ftsup.protocol.rundir import RunDir
+from ftsup.protocol.feed import Feed
 from ftsup.protocol.summary import summarize
 from ftsup.protocol.text import printable
 from ftsup.supervisor.cluster.member import Member
-from ftsup.supervisor.startup import Startup, read_history
+from ftsup.supervisor.startup import Startup, hold_run, read_history
 
 _REFRESH_S = 0.1
 _LAST_LINES_S = 5.0
@@ -30,13 +29,14 @@ _LAST_LINES_S = 5.0
 def serve_here(
     startup: Startup, as_json: bool, on_end: Callable[[str], object] = lambda reason: None
 ) -> int:
-    run, config = RunDir(Path(startup.run_dir)), startup.config
-    echo = None if as_json or config.builtin else RankEcho(run, config)
+    run, config = hold_run(startup), startup.config
+    feed = Feed()
+    echo = None if as_json or config.builtin else RankEcho(feed, config)
     jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 
     def say(text: str) -> None:
         if echo is not None:
-            echo.show()
+            echo.show(everything=True)
             echo.end_line()
         with suppress(OSError):
             if not as_json:
@@ -55,7 +55,7 @@ def serve_here(
         if echo is not None:
             jobs.put(partial(echo.follow, generation, ranks))
 
-    member = Member(startup, lambda text: jobs.put(partial(say, text)), follow)
+    member = Member(startup, lambda text: jobs.put(partial(say, text)), follow, feed)
     # A thread, so that a slow terminal or an unread pipe holds up only the display.
     display = threading.Thread(target=show, daemon=True)
     display.start()
