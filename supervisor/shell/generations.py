@@ -20,6 +20,7 @@ from ftsup.supervisor.shell import environment as env
 from ftsup.supervisor.shell.context import HostContext
 from ftsup.supervisor.shell.deathwatch import DeathWatch
 from ftsup.supervisor.shell.forks import ForkServer, Launcher, Request
+from ftsup.supervisor.shell.given_port import GivenPort
 from ftsup.supervisor.shell.lineage import send_signal, signal_group
 from ftsup.supervisor.shell.probe import Prober, read_stacks
 from ftsup.supervisor.shell.rank_logs import RankLogs
@@ -84,6 +85,7 @@ class Generations:
         self._deaths = DeathWatch(context.loop)
         self._scripts = ScriptWatch(context.loop)
         self.logs = RankLogs(config, context.run, context.host, feed)
+        self._given_port = GivenPort.of(config)
         self._kills_seen = out_of_memory_kills()
         modules = _HELPER_MODULES + (_RANK_MODULES + _BUILTIN_MODULES if config.builtin else [])
         role = ForkServerRole(modules, test_cuda=config.builtin and config.device == "cuda")
@@ -207,23 +209,15 @@ class Generations:
             hosts=order.share.hosts if order.share else 1,
         )
 
-    @property
-    def _given_port(self) -> int | None:
-        """ftsup cannot lead another program to a store, which then has no standby beside it."""
-        config = self._config
-        return config.torchrun.master_port if config.no_python and not config.cluster else None
-
     def _start_store(self, number: int) -> int:
         """Bound here, so ranks can connect at once, and on a port that nobody else can take."""
         context, processes = self._context, self._all[number]
         listen = self._network.listen
         family = socket.AF_INET6 if ":" in listen else socket.AF_INET
-        listener = None
-        if given := self._given_port:
-            with suppress(OSError):
-                listener = socket.create_server((listen, given), family=family, backlog=4096)
-        listener = listener or socket.create_server((listen, 0), family=family, backlog=4096)
-        processes.holds_given_port = listener.getsockname()[1] == given
+        if self._given_port is not None:
+            listener, processes.holds_given_port = self._given_port.lend(), True
+        else:
+            listener = socket.create_server((listen, 0), family=family, backlog=4096)
         port: int = listener.getsockname()[1]
 
         def started(pid: int) -> None:
