@@ -149,8 +149,8 @@ class RunConfig(Table, frozen=True, kw_only=True):
     keep: Positive = 3
     mtbf: str = "24h"
     max_save_failures: Positive = 12
-    max_log_mb: Positive = 100
-    """Of one rank's output in one generation. Beyond it, the oldest is deleted."""
+    max_log_mb: Positive | None = None
+    """Of one rank's output in one generation. Beyond it, the oldest is deleted. None: 100."""
 
     hang_timeout: str | None = None
     """None: `auto` for the built-in trainer, `timeouts.silence` for a script."""
@@ -203,6 +203,10 @@ class RunConfig(Table, frozen=True, kw_only=True):
         if self.hang_timeout in (None, "auto", "off"):
             return None
         return parse_duration(str(self.hang_timeout), "--hang-timeout, unless auto or off,")
+
+    @property
+    def max_log_bytes(self) -> int:
+        return (self.max_log_mb or 100) * 10**6
 
     @property
     def mtbf_s(self) -> float:

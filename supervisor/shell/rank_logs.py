@@ -153,7 +153,7 @@ class RankLogs:
     def _new_log(self, generation: _Generation, path: Path) -> Sink:
         """Those under --log-dir have no limit, as under torchrun."""
         is_ours = path.is_relative_to(self._run.logs)
-        log = LogWriter(path, self._config.max_log_mb * 10**6 if is_ours else None)
+        log = LogWriter(path, self._config.max_log_bytes if is_ours else None)
         generation.logs.append(log)
         return log.write
 
