@@ -75,6 +75,7 @@ class Vote(NamedTuple):
     round: int
     flags: int
     interval: int
+    number: int = 0
 
 
 def control_bytes(ranks: int) -> int:

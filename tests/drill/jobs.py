@@ -37,7 +37,11 @@ LEVEL_3 = """
     if "forgetful" not in sys.argv:
         job.track(scheduler=scheduler)
 
+    calls = []
+
     def train(step=0):
+        calls.append(step)
+        step = len(calls) if "counting" in sys.argv else step
         seeded = torch.Generator().manual_seed(step * 10 + job.rank)
         x = torch.randn(8, 16, generator=seeded).to(job.device)
         loss = (model(x) - x.sum(1, keepdim=True).sin()).square().mean()

@@ -28,6 +28,7 @@ def test_a_forgotten_scheduler_is_named_and_nothing_of_the_users_is_touched(run)
     assert "Undisturbed: 20 steps" in shown and "Level 3" in shown
     assert "exception 0 0" in shown and "desync not tried" in shown
     assert "differs from step 13" in shown and "not tracked: StepLR." in shown
+    assert "Warning: the script uses a StepLR that is not tracked" in shown
     assert {path.name for path in run.cwd.iterdir()} == {"run.toml", "runs", script}
     assert not list(run.cwd.glob("runs/*/events.jsonl")), "it would pass for the newest run"
 
@@ -62,7 +63,7 @@ def test_the_built_in_trainer_keeps_its_schedule_and_takes_chosen_faults(run):
 @pytest.mark.parametrize(
     ("ranks", "words", "cause"),
     [
-        (3, ["cold"], "ddp_without_warmup"),
+        (1, ["counting"], "warmup_side_effect"),
         (1, ["unseeded"], "unseeded"),
         (1, ["unseeded", "silent"], "unseeded"),
     ],
@@ -71,6 +72,36 @@ def test_a_mismatch_gets_its_cause(run, ranks, words, cause):
     options = ["--nproc-per-node", ranks, "--kinds", "exception", "--drill-steps", 40]
     _, faults = drill(run, *options, run.script(jobs.LEVEL_3), *words, code=1)
     assert faults["exception"]["cause"]["name"] == cause
+
+
+@slow
+def test_ddp_on_three_ranks_needs_no_warm_up(run):
+    options = ["--nproc-per-node", 3, "--kinds", "exception"]
+    _, faults = drill(run, *options, run.script(jobs.LEVEL_3), "cold")
+    assert faults["exception"]["comparison"]["digest_matched"]
+
+
+def test_runs_that_agree_with_each_other_and_not_with_plain_pytorch_fail(run):
+    """Saving changes a weight, in every protected run alike, and no loss shows it."""
+    script = run.script("""
+        import torch, ftsup
+
+        class Noisy:
+            def state_dict(self):
+                model.bias.data.zero_()
+                return {}
+
+            load_state_dict = print
+
+        job = ftsup.init()
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 2)
+        job.track(model=model, noisy=Noisy())
+        for step in job.steps(100):
+            model.weight.data += 1
+    """)
+    _, faults = drill(run, "--kinds", "exception", script, code=1)
+    assert faults["exception"]["comparison"]["digest_matched"] is False
 
 
 @slow

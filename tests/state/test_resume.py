@@ -207,7 +207,7 @@ def a_cycle():
     [
         (lambda: [1], "cannot track thing: a list has no state_dict"),
         (lambda: Holder({"hook": print}), "cannot save thing.hook"),
-        (lambda: Holder({"x": torch.eye(2).to_sparse()}), "cannot save thing.x: only dense"),
+        (lambda: Holder({"x": torch.eye(2).to_sparse_csr()}), "cannot save thing.x: only dense"),
         (lambda: nn.Linear(2, 2, device="meta"), "cannot save thing.weight: .* meta"),
         (lambda: nn.LazyLinear(2), "cannot save thing.weight: it is lazy"),
         (a_cycle, "cannot save thing: .* contains itself"),

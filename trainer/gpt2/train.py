@@ -42,7 +42,7 @@ def train(config: TrainConfig) -> None:
         peak_flops=_peak_flops(config, job.device),
     )
 
-    job.restore(warmup=trainer.warm_up)
+    job.restore(warmup=trainer.warm_up, hyperparameters="script")
     data.check()
 
     for step in job.steps(recipe.steps):

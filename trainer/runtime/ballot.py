@@ -35,6 +35,10 @@ class Flag(IntFlag):
     SNAPSHOT = auto()
     NON_FINITE = auto()
     NO_MEMORY = auto()
+    FINITE = auto()
+    DOUBT = auto()
+    # The vote's number is the length of the rank's loop, and not a checksum.
+    START = auto()
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ class Tally:
     own: Flag
     interval: int
     """The most steps that any rank wants between snapshots."""
+    lowest: int = 0
+    highest: int = 0
+    """Of the numbers that came with the votes."""
 
 
 class Ballot:
@@ -55,8 +62,8 @@ class Ballot:
         self._round += 1
         return self._round
 
-    def cast(self, round_number: int, flags: Flag, interval: int) -> None:
-        vote = Vote(self._role.generation, round_number, flags, interval)
+    def cast(self, round_number: int, flags: Flag, interval: int, number: int = 0) -> None:
+        vote = Vote(self._role.generation, round_number, flags, interval, number)
         self._memory.set_vote(self._role.rank, vote)
 
     def tally(self) -> Tally:
@@ -68,7 +75,8 @@ class Ballot:
             some |= vote.flags
             every &= vote.flags
         interval = max(vote.interval for vote in votes)
-        return Tally(Flag(some), Flag(every), Flag(votes[self._role.rank].flags), interval)
+        own, numbers = Flag(votes[self._role.rank].flags), [vote.number for vote in votes]
+        return Tally(Flag(some), Flag(every), own, interval, min(numbers), max(numbers))
 
     def _await_vote(self, rank: int) -> Vote:
         began = time.monotonic()
@@ -91,10 +99,12 @@ class BallotAcrossHosts:
         self._round += 1
         return self._round
 
-    def cast(self, round_number: int, flags: Flag, interval: int) -> None:
+    def cast(self, round_number: int, flags: Flag, interval: int, number: int = 0) -> None:
         """One maximum answers all: whether some rank has a flag, and whether some rank lacks it."""
         has = [flag in flags for flag in Flag]
-        numbers = torch.tensor([interval, *has, *(not each for each in has)], device="cpu")
+        numbers = torch.tensor(
+            [interval, -number, number, *has, *(not each for each in has)], device="cpu"
+        )
         self._cast.put((flags, numbers, self._group.start_maximum(numbers)))
 
     def tally(self) -> Tally:
@@ -103,10 +113,10 @@ class BallotAcrossHosts:
             self._agent.waiting_for_step = not work.is_completed()
             work.wait()
             self._agent.waiting_for_step = False
-            interval, *bits = numbers.tolist()
+            interval, negated, highest, *bits = numbers.tolist()
             some = sum(flag for flag, had in zip(Flag, bits, strict=False) if had)
             lacks = bits[len(Flag) :]
             every = sum(flag for flag, lacked in zip(Flag, lacks, strict=True) if not lacked)
-            self._tally = Tally(Flag(some), Flag(every), own, interval)
+            self._tally = Tally(Flag(some), Flag(every), own, interval, -negated, highest)
             self._counted += 1
         return self._tally

@@ -5,28 +5,8 @@ import threading
 from collections.abc import Callable
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from ftsup.trainer.runtime.agent import Agent
-
-Scalar = float | torch.Tensor
-
-
-def hold_scalar(name: str, value: object) -> Scalar:
-    """Fix a logged value as it is now, without waiting for a GPU."""
-    if not isinstance(value, torch.Tensor):
-        try:
-            if not isinstance(value, str | bytes):
-                return float(value)  # type: ignore[arg-type]
-        except (TypeError, ValueError):
-            pass
-        raise TypeError(f"job.log takes numbers, but {name} is a {type(value).__name__}")
-    if value.numel() != 1:
-        raise TypeError(f"job.log takes single numbers, but {name} has shape {list(value.shape)}")
-    tensor = value.detach()
-    if isinstance(tensor, DTensor):
-        tensor = tensor.full_tensor()
-    return tensor.to("cpu", non_blocking=True) if tensor.is_cuda else float(tensor)
 
 
 class InlineCompletions:

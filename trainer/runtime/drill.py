@@ -1,30 +1,43 @@
 """A rank's part in `ftsup drill`: a short loop, one pause, and facts that explain a mismatch."""
 
-import gc
 import inspect
 import os
-import random
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
-import numpy as np
 import torch
+import xxhash
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
-from ftsup.protocol.drill import DRILL_VARIABLE, FACTS_NAME, GATE_NAME, DrillFacts, DrillOrder
+from ftsup.protocol.drill import (
+    DRILL_VARIABLE,
+    FACTS_NAME,
+    GATE_NAME,
+    DrillFacts,
+    DrillOrder,
+    result_name,
+)
 from ftsup.protocol.rundir import replace_file
 from ftsup.trainer.runtime.agent import Agent
+from ftsup.trainer.runtime.untracked import covered_by
+from ftsup.trainer.state.changes import instances_of
+from ftsup.trainer.state.frames import bytes_of
+from ftsup.trainer.state.layout import local_part
+from ftsup.trainer.state.objects import GeneratorState
+from ftsup.trainer.state.optimizers import family_of, has_groups, is_optimizer
+from ftsup.trainer.state.parameters import parameters_of
 from ftsup.trainer.state.tracked import TrackedState
 
 _STATEFUL = (Optimizer, LRScheduler, torch.amp.GradScaler, AveragedModel, DataLoader)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _POLL_S = 0.02
 
 
@@ -33,6 +46,7 @@ class Drill:
         self._order, self._agent, self._state = order, agent, state
         self._folder = Path(agent.role.run_dir)
         self._cut_short = False
+        self.is_reference = order.is_reference
         self.has_warmup = False
 
     @classmethod
@@ -51,9 +65,16 @@ class Drill:
             if step == self._order.hold_at:
                 self._hold()
             yield step
+        self._leave_result()
         if self._cut_short:
             # What follows the loop would take a few steps' model for the result, and save it.
             raise SystemExit(0)
+
+    def _leave_result(self) -> None:
+        if self._state.objects:
+            with self._agent.phase("drill", None):
+                digest = _live_digest(self._state.objects)
+            replace_file(self._folder / result_name(self._state.rank), digest.encode())
 
     def _hold(self) -> None:
         gate, facts = self._folder / GATE_NAME, self._folder / FACTS_NAME
@@ -67,28 +88,50 @@ class Drill:
                     replace_file(facts, msgspec.json.encode(self._look_around()))
 
     def _look_around(self) -> DrillFacts:
-        # By `type`, since `isinstance` would wake lazy proxies.
-        kinds = (*_STATEFUL, DistributedDataParallel)
-        found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+        covered = covered_by(self._state.objects.values())
+        found = [*instances_of(_STATEFUL), *_script_generators()]
         facts = DrillFacts(
-            ddp=any(isinstance(each, DistributedDataParallel) for each in found),
+            ddp=bool(instances_of((DistributedDataParallel,))),
             warmup=self.has_warmup,
-            untracked=self._untracked([*found, *_script_generators()]),
+            untracked=sorted({type(each).__name__ for each in found if id(each) not in covered}),
             deterministic=torch.are_deterministic_algorithms_enabled(),
+            tracks=bool(self._state.objects),
         )
         if self._state.device.type == "cuda":
             free, facts.gpu_total_bytes = torch.cuda.mem_get_info(self._state.device)
             facts.gpu_used_bytes = facts.gpu_total_bytes - free
         return facts
 
-    def _untracked(self, found: list[object]) -> list[str]:
-        tracked = list(self._state.objects.values())
-        # A tracked object usually saves its parts, as a chain of schedulers does.
-        parts = [part for each in tracked for part in getattr(each, "__dict__", {}).values()]
-        parts += [item for part in parts if isinstance(part, list | tuple) for item in part]
-        covered = {*map(id, tracked), *map(id, parts)}
-        left = [each for each in found if not isinstance(each, DistributedDataParallel)]
-        return sorted({type(each).__name__ for each in left if id(each) not in covered})
+
+def _live_digest(objects: dict[str, Any]) -> str:
+    """Of the models and optimizers, read apart from the code that saves them, which is on trial."""
+    digest = xxhash.xxh3_128()
+
+    def feed(value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            dense = local_part(value.to_dense() if value.is_sparse else value)
+            digest.update(bytes_of(dense.clone()) if dense.numel() else b"")
+        elif isinstance(value, dict):
+            feed([(key, value[key]) for key in sorted(filter(_is_plain, value), key=str)])
+        elif isinstance(value, list | tuple):
+            for item in value:
+                feed(item)
+        elif _is_plain(value):
+            digest.update(ascii(value).encode())
+
+    for name in sorted(objects):
+        if isinstance(value := objects[name], nn.Module):
+            feed(value.state_dict())
+        for each in filter(has_groups, family_of(value).values()) if is_optimizer(value) else ():
+            by_parameter = [
+                each.state.get(parameter) or None for parameter in parameters_of([each])
+            ]
+            feed([each.param_groups, by_parameter, each.state])
+    return digest.hexdigest()
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, int | float | str)
 
 
 def _script_generators() -> list[object]:
@@ -98,6 +141,6 @@ def _script_generators() -> list[object]:
     while frame is not None:
         if not str(frame.f_globals.get("__name__")).startswith(("ftsup.", "runpy")):
             values = [*frame.f_locals.values(), *frame.f_globals.values()]
-            found += [value for value in values if issubclass(type(value), _GENERATORS)]
+            found += [value for value in values if issubclass(type(value), GeneratorState.KINDS)]
         frame = frame.f_back
     return found

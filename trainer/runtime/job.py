@@ -20,14 +20,16 @@ from ftsup.protocol.errors import DoNotRetry
 from ftsup.protocol.launch import STOP_SIGNALS, RankRole, take_launch
 from ftsup.protocol.units import parse_duration
 from ftsup.trainer.runtime import agent as agents
-from ftsup.trainer.runtime.completion import hold_scalar
 from ftsup.trainer.runtime.drill import Drill
+from ftsup.trainer.runtime.logged import Scalar, add_metrics, hold_scalar
 from ftsup.trainer.runtime.loop import SupervisedLoop
 from ftsup.trainer.runtime.recorder import OWN_GROUP_TIMEOUT_S
+from ftsup.trainer.state.hyperparameters import Source
 from ftsup.trainer.state.saved import SavedState
 from ftsup.trainer.state.tracked import TrackedState
 
 Warmup = Callable[[], object]
+BeforeLoad = Callable[[int], object]
 
 _job: "Job | None" = None
 
@@ -49,9 +51,9 @@ def init() -> "Job":
         device = _choose_device(agent)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if not dist.is_initialized():
+        if not (had_group := dist.is_initialized()):
             _join_group(device, supervised=agent is not None)
-        _job = Job(agent, device)
+        _job = Job(agent, device, had_group)
     return _job
 
 
@@ -85,7 +87,9 @@ def _leave_group(pid: int) -> None:
 class Job:
     """This rank's view of the job. Get it from `ftsup.init()`."""
 
-    def __init__(self, agent: agents.Agent | None, device: torch.device) -> None:
+    def __init__(
+        self, agent: agents.Agent | None, device: torch.device, had_group: bool = False
+    ) -> None:
         self.rank: int = dist.get_rank()
         self.local_rank: int = int(os.environ.get("LOCAL_RANK", "0"))
         self.world_size: int = dist.get_world_size()
@@ -94,7 +98,8 @@ class Job:
         """True if saved state is certain to be loaded, so that initialising weights is wasted."""
         self.last_rollback: int | None = None
         """The step from which the run went on after its latest NaN or loss spike."""
-        self._agent = agent
+        self._agent, self._had_group = agent, had_group
+        self._warmed_up = False
         self._state = TrackedState(self.rank, self.world_size, device)
         self._drill = Drill.if_ordered(agent, self._state)
         self._description = msg.Ready(tracked=False)
@@ -131,17 +136,40 @@ class Job:
         if parameters is not None:
             description.parameters = int(parameters)
 
-    def restore(self, warmup: Warmup | None = None) -> int:
+    def restore(
+        self,
+        warmup: Warmup | None = None,
+        *,
+        before_load: BeforeLoad | None = None,
+        hyperparameters: Source = "saved",
+    ) -> int:
         """Load the tracked state and return the first step to run. Later calls only return it.
 
         `warmup` runs one throwaway step, whose effects on tracked state are undone.
+        `before_load` gets the saved step, to repeat changes that training had made by then.
+        `hyperparameters` says whose values hold where the script's have changed since the save.
         """
+        if hyperparameters not in ("saved", "script"):
+            raise DoNotRetry(
+                f'hyperparameters must be "saved" or "script"; got {hyperparameters!r}'
+            )
         if self._first_step is None:
-            self._first_step = self._restore(warmup)
+            self._first_step = self._restore(warmup, before_load, hyperparameters)
+        elif before_load is not None or hyperparameters != "saved":
+            raise DoNotRetry(
+                "the state is already restored; pass before_load and hyperparameters to the first "
+                "call of job.restore()"
+            )
         return self._first_step
 
     def steps(
-        self, n: int, start: int | None = None, warmup: Warmup | None = None
+        self,
+        n: int,
+        start: int | None = None,
+        warmup: Warmup | None = None,
+        *,
+        before_load: BeforeLoad | None = None,
+        hyperparameters: Source = "saved",
     ) -> Iterator[int]:
         """Like `range(n)`, but starting where the run left off.
 
@@ -153,7 +181,8 @@ class Job:
         if self._drill is not None:
             n = self._drill.shorten(n)
         self._description.total_steps = max(int(n), 0)
-        first = self.restore(warmup)
+        first = self.restore(warmup, before_load=before_load, hyperparameters=hyperparameters)
+        self._state.parts.begin_loop(self._warmed_up)
         if start is not None and (self._order is None or self._order.source == "start"):
             first = int(start)
         if self._loop is None or self._order is None:
@@ -167,10 +196,10 @@ class Job:
         held = {name: hold_scalar(name, value) for name, value in values.items()}
         if self._loop is None or self._order is None:
             return
+        metrics: dict[str, Scalar] = {} if self._loop.metrics is None else self._loop.metrics
+        add_metrics(metrics, held, self._state.notices)
         if self._loop.metrics is None:
-            self._loop.log_outside_step(held)
-        else:
-            self._loop.metrics.update(held)
+            self._loop.log_outside_step(metrics)
 
     def phase(
         self, name: str, timeout: float | str | timedelta | None = None
@@ -200,15 +229,20 @@ class Job:
                 return
             yield step
 
-    def _restore(self, warmup: Warmup | None) -> int:
-        state, agent = self._state, self._agent
-        tracked = bool(state.objects)
-        state.seal()
+    def _restore(
+        self, warmup: Warmup | None, before_load: BeforeLoad | None, hyperparameters: Source
+    ) -> int:
         # Without tracked state nothing could undo the warm-up.
-        if warmup is not None and not tracked:
+        if warmup is not None and not self._state.objects:
             raise DoNotRetry("a warm-up needs job.track(), so that its effects can be undone")
         if self._drill is not None:
             self._drill.has_warmup = warmup is not None
+            if self._drill.is_reference:
+                self._state, warmup = TrackedState(self.rank, self.world_size, self.device), None
+        state, agent = self._state, self._agent
+        tracked, self._warmed_up = bool(state.objects), warmup is not None
+        state.notices.has_before_load = before_load is not None
+        state.seal(may_have_older_wrappers=self._had_group)
         if agent is not None:
             # Before the warm-up, during which snapshot memory can then be mapped and pinned.
             self._loop = SupervisedLoop(agent, state)
@@ -219,19 +253,25 @@ class Job:
             began = time.monotonic()
             warmup()
             warmup_s = time.monotonic() - began
+            # Now rather than in the restore, for a standby to have done it.
+            state.parts.ddp.end_step()
         if agent is not None and self._loop is not None:
             self._loop.usual_step_s = warmup_s / 4
             self._order = self._park(agent, self._loop, tracked)
             if self._order.source != "start":
                 saved = None
+                if before_load is not None:
+                    before_load(self._order.step)
                 with self._loop.keeper.open(self._order) as opened:
-                    self._load(opened)
+                    self._load(opened, hyperparameters)
             elif self.resuming:
                 raise RuntimeError("the saved state that this rank was started for is gone")
         if saved is not None:
-            self._load(saved)
+            self._load(saved, "saved")
         if self._loop is None or self._order is None:
             return 0
+        if self._order.source == "start":
+            state.accept_infinities()
         self._loop.finishing = self._stopped
         self.last_rollback = self._order.last_rollback
         if self._order.protection == "memory":
@@ -240,8 +280,8 @@ class Job:
             self._loop.keeper.prepare(self._description.snapshot_bytes, wait=is_new)
         return self._order.step
 
-    def _load(self, saved: SavedState) -> None:
-        values = self._state.restore(saved)
+    def _load(self, saved: SavedState, hyperparameters: Source) -> None:
+        values = self._state.restore(saved, hyperparameters)
         self._stopped |= values.finishing
         # Whatever the new number of ranks, each old one's reports are passed on once.
         heirs = saved.ranks[self.rank :: self.world_size]

@@ -1,5 +1,6 @@
 """Keeps a rank's tracked state safe: snapshots in memory, or else its part of a checkpoint."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import msgspec
 import torch
+import torch.distributed as dist
 
 from ftsup.protocol import messages as msg
 from ftsup.protocol.manifest import unfinished_name
@@ -19,8 +21,8 @@ from ftsup.trainer.runtime.replicator import Replicator
 from ftsup.trainer.state import dcp_writer
 from ftsup.trainer.state.copier import CudaCopier, HostCopier
 from ftsup.trainer.state.dcp_reader import read_checkpoint
-from ftsup.trainer.state.finite import all_finite, checked
 from ftsup.trainer.state.layout import STATE_FORMAT, RankState, Values
+from ftsup.trainer.state.replicas import checksum_now
 from ftsup.trainer.state.saved import SavedState, map_snapshot, snapshot_state
 from ftsup.trainer.state.slots import Slots
 from ftsup.trainer.state.tracked import TrackedState
@@ -30,8 +32,8 @@ _COSTS_NEEDED = 5
 _QUICK_BYTES = 64 << 20
 _REPORTS_BYTES = 64 << 10
 
-Finish = Callable[[list[msg.StepDone]], msg.Outcome]
-"""Called once the device has finished the step, with the latest step reports."""
+Finish = Callable[[msg.StepDone, list[msg.StepDone]], None]
+"""Called once the device has finished the step, with the latest reports. It fills in this one's."""
 
 
 class Keeper:
@@ -42,7 +44,9 @@ class Keeper:
         self._slots = Slots(memory, self._role.local_rank, state.device)
         self._peers = peers
         self.replicator = None if peers is None else Replicator(peers, memory, agent)
-        self.copier = CudaCopier(state.device) if state.device.type == "cuda" else HostCopier()
+        self.copier: HostCopier | CudaCopier = HostCopier()
+        if state.device.type == "cuda":
+            self.copier = CudaCopier(state.device, may_defer=state.changes_only_in_steps)
         self.good_step: int | None = None
         """The newest snapshot that every rank is known to have finished."""
         self._costs_s: deque[float] = deque(maxlen=9)
@@ -104,32 +108,60 @@ class Keeper:
             try:
                 slot = self._slots.open(index, plan, values_bytes + _REPORTS_BYTES)
             except OSError:
-                return lambda _: "no_memory"
+                return lambda done, _: setattr(done, "outcome", "no_memory")
+            checksum = self.copier.start_checksum(capture)
             complete = self.copier.start(capture, slot)
             finite = complete() if on_cpu else None
 
-        def finish(reports: list[msg.StepDone]) -> msg.Outcome:
-            if not (complete() if finite is None else finite):
-                return "non_finite"
-            start = plan.total_bytes + slot.layout_bytes
-            values = _encode(Values(objects, finishing, reports))
+        def finish(done: msg.StepDone, reports: list[msg.StepDone]) -> None:
+            infinities = self._state.infinities
+            if complete() if finite is None else finite:
+                infinities.forget_doubts()
+            else:
+                loss_is_finite = math.isfinite(done.metrics.get("loss", 0.0))
+                outcome, tensor = infinities.judge(plan.pieces, slot.views, loss_is_finite)
+                if outcome != "finite":
+                    done.outcome, done.non_finite = outcome, tensor
+                    return
+            start, infinite = plan.total_bytes + slot.layout_bytes, sorted(infinities.meant)
+            values = _encode(Values(objects, finishing, reports, infinite))
             if start + len(values) > len(slot.mapping):
-                values = _encode(Values(objects, finishing))
+                values = _encode(Values(objects, finishing, [], infinite))
             slot.mapping[start : start + len(values)] = values
             sizes = (plan.total_bytes, slot.layout_bytes, len(values))
-            role = self._role
-            header = Header(role.generation, step, role.world_size, *sizes, role.rank)
+            role, done.checksum = self._role, checksum()
+            header = Header(
+                role.generation, step, role.world_size, *sizes, role.rank, done.checksum
+            )
             self._memory.set_header(role.local_rank, index, header)
-            return "snapshot"
+            done.outcome = "snapshot"
 
         return finish
 
     @torch.no_grad()
-    def check(self) -> msg.Outcome:
+    def check(self, loss_is_finite: bool) -> Finish:
+        """What a snapshot would find out, with no copy."""
         with self._saving(True):
             capture = self._state.capture()
-            finite = all_finite(checked(capture.plan.pieces, capture.sources()))
-        return "finite" if finite else "non_finite"
+            pieces, sources = capture.plan.pieces, capture.sources()
+            outcome, tensor = self._state.infinities.judge(pieces, sources, loss_is_finite)
+            checksum = checksum_now(capture.replicas(), capture.plan.replicas_seed)
+
+        def finish(done: msg.StepDone, reports: list[msg.StepDone]) -> None:
+            done.outcome, done.non_finite, done.checksum = outcome, tensor, checksum
+
+        return finish
+
+    def compare_replicas(self) -> bool:
+        """Keep for each rank whatever differs between them, and say whether anything does.
+
+        Every rank must call this together.
+        """
+        with self._saving(self._state.capture().plan.total_bytes > _QUICK_BYTES):
+            own = self._state.fingerprints()
+        everyone = [own] * self._role.world_size
+        dist.all_gather_object(everyone, own)
+        return self._state.keep_per_rank(everyone)
 
     @torch.no_grad()
     def write_part(self, step: int, finishing: bool, reports: list[msg.StepDone]) -> None:
@@ -140,7 +172,8 @@ class Keeper:
         with self._saving(True):
             capture = self._state.capture()
             layout = capture.plan.layout
-            values = _encode(Values(capture.objects, finishing, reports))
+            infinite = sorted(self._state.infinities.meant)
+            values = _encode(Values(capture.objects, finishing, reports, infinite))
             state = RankState(
                 STATE_FORMAT, layout.refs, msgspec.msgpack.decode(values, type=Values)
             )

@@ -14,25 +14,31 @@ from ftsup.protocol.errors import EXIT_STOPPED
 from ftsup.protocol.snapshot import SnapshotMemory
 from ftsup.trainer.runtime.agent import Agent
 from ftsup.trainer.runtime.ballot import Ballot, BallotAcrossHosts, Flag, Tally
-from ftsup.trainer.runtime.completion import CudaCompletions, InlineCompletions, Scalar
+from ftsup.trainer.runtime.completion import CudaCompletions, InlineCompletions
 from ftsup.trainer.runtime.keeper import Finish, Keeper, Stopwatch
+from ftsup.trainer.runtime.logged import Scalar, read_metrics
 from ftsup.trainer.runtime.optimizers import OptimizerWatch
 from ftsup.trainer.runtime.peers import Peers
 from ftsup.trainer.runtime.replicator import Replicator
 from ftsup.trainer.runtime.scheduling import queued_s
+from ftsup.trainer.runtime.untracked import untracked_state, warn_of_untracked
 from ftsup.trainer.state.tracked import TrackedState
 
 _OUTCOME_FLAGS = {
     "snapshot": Flag.SNAPSHOT,
     "non_finite": Flag.NON_FINITE,
     "no_memory": Flag.NO_MEMORY,
+    "finite": Flag.FINITE,
+    "none": Flag.DOUBT,
 }
+# Ranks that differed may be equal again for a while, as under local SGD after an average.
+_COMPARISONS = 8
 _REPORTS_KEPT = 16
 
 
 class SupervisedLoop:
     def __init__(self, agent: Agent, state: TrackedState) -> None:
-        self._agent = agent
+        self._agent, self._state = agent, state
         memory = SnapshotMemory.attach(agent.role.memory)
         peers = Peers(agent.role) if agent.role.hosts > 1 else None
         self._ballot = BallotAcrossHosts(peers.votes, agent) if peers else Ballot(memory, agent)
@@ -50,8 +56,12 @@ class SupervisedLoop:
         self._protection: msg.Protection = "restart"
         self._reports: deque[msg.StepDone] = deque(maxlen=_REPORTS_KEPT)
         self._done = 0
+        self._last = 0
+        """Where the shortest of the ranks' loops ends."""
         self._kept_step = 0
-        """The step of the latest snapshot or save, good or not."""
+        """The step of the latest snapshot or save, good or not. -1 once it is known to be bad."""
+        self._comparisons_left = 0
+        self._looks_for_untracked = False
         self._requests = Flag.NONE
         """Agreed on, and not yet acted on."""
         self._interval = 1
@@ -65,22 +75,45 @@ class SupervisedLoop:
         self._reports.extend(reports)
         agent.link.send(msg.Restored(first, reports))
         self._step_clock.lap()
-        self._ballot.cast(self._ballot.open_round(), self._wishes(), 1)
+        self._last = max(first, last)
+        # What the first start of a run has said, a recovery need not spend time on.
+        is_new = order.source in ("start", "disk")
+        self._looks_for_untracked = is_new and self._state.rank == 0 and bool(self._state.objects)
+        self._ballot.cast(self._ballot.open_round(), self._wishes() | Flag.START, 1, self._last)
+        self.tell_notices()
         skipped = set(order.skipped_steps)
-        stopping = False
-        while not stopping and self._done < last and not self._all_are_finishing():
-            self._begin_step(self._done in skipped)
-            yield self._done
-            stopping = self._end_step(self._done + 1 == last)
+        stopping, step = False, first
+        while not stopping and step < self._last and not self._all_are_finishing():
+            self._begin_step(step in skipped)
+            yield step
+            stopping, step = self._end_step(), step + 1
+        self._optimizers.hook.remove()
         self._keep_final_state()
-        finished = not stopping or self._done >= last
+        if self._done >= self._last and step < last:
+            yield from self._run_alone(range(step, last))
+        finished = not stopping or self._done >= self._last
         agent.link.send(msg.LoopEnded(self._done, finished))
         if not finished:
             raise SystemExit(EXIT_STOPPED)
 
+    def _run_alone(self, steps: range) -> Iterator[int]:
+        """Past another rank's last step, as under DDP's join(), ranks can agree on nothing."""
+        with self._agent.phase("uneven steps"):
+            for step in steps:
+                if self.finishing:
+                    break
+                self.metrics = {}
+                yield step
+        self.metrics = None
+
+    def tell_notices(self) -> None:
+        for notice in self._state.notices.take():
+            self._agent.link.send(notice)
+
     def log_outside_step(self, metrics: dict[str, Scalar]) -> None:
         def send() -> None:
-            self._agent.link.send(msg.Logged(step, _read(metrics)))
+            self._agent.link.send(msg.Logged(step, *read_metrics(metrics)))
+            self.tell_notices()
 
         step = max(self._done - 1, 0)
         self._completions.after_step(send)
@@ -94,12 +127,17 @@ class SupervisedLoop:
             self.usual_step_s = median([report.dt for report in list(self._reports)])
         agent.injector.begin_step(self._done, self.usual_step_s)
 
-    def _end_step(self, is_last: bool) -> bool:
+    def _end_step(self) -> bool:
         """Returns whether the ranks have agreed to stop here."""
         self._agent.injector.strike()
-        self._optimizers.end_step()
         tally = self._count_votes()
+        if self._done >= self._last:
+            # Only now has it come out that another rank's loop is empty.
+            return False
+        self._optimizers.end_step()
         self._done += 1
+        is_last = self._done == self._last
+        self._look_at_state()
         self.finishing |= Flag.FINISH in tally.some
         self._requests |= tally.some & (Flag.SAVE | Flag.STOP | Flag.CHECK)
         self._replicating = Flag.REPLICATE in tally.every
@@ -107,11 +145,10 @@ class SupervisedLoop:
             self._replicator.announce(self._done)
         stopping = False
         if self._optimizers.is_accumulating() and not is_last:
-            self._report_step(lambda _: "none", 0.0)
+            self._report_step(None, 0.0)
         else:
             stopping = Flag.STOP in self._requests
             self._keep_state(urgent=is_last or stopping or Flag.SAVE in self._requests)
-            self._requests = Flag.NONE
         self._agent.made_progress.set()
         if Flag.DESYNC in tally.some and not is_last:
             if Flag.DESYNC in tally.own:
@@ -120,11 +157,22 @@ class SupervisedLoop:
                 dist.barrier()
         return stopping
 
+    def _look_at_state(self) -> None:
+        state = self._state
+        if self._comparisons_left:
+            self._comparisons_left -= 1
+            if self.keeper.compare_replicas():
+                self._comparisons_left = 0
+        if self._looks_for_untracked:
+            self._looks_for_untracked = False
+            found = untracked_state(state.objects.values(), state.parts.parameters.names)
+            warn_of_untracked(found, state.notices)
+
     def _keep_state(self, urgent: bool) -> None:
         every = self._agent.role.ckpt_every_steps
         urgent |= every is not None and self._done % every == 0
-        doubtful = Flag.CHECK in self._requests
-        due = self._done - self._kept_step >= self._interval
+        doubtful, self._requests = Flag.CHECK in self._requests, Flag.NONE
+        due = self._kept_step < 0 or self._done - self._kept_step >= self._interval
         if self._protection == "memory" and (urgent or doubtful or due):
             self._kept_step = self._done
             # A wait for a core is no cost of the snapshot: another rank trains meanwhile.
@@ -135,20 +183,28 @@ class SupervisedLoop:
             self.keeper.note_cost(0.0 if hidden else time.monotonic() - queued_s() - began)
             self._report_step(finish, 0.0 if hidden else clock.lap())
         elif self._protection == "disk" and (urgent or doubtful):
-            outcome = self.keeper.check()
-            self._report_step(lambda _: outcome, 0.0)
+            loss = (self.metrics or {}).get("loss")
+            self._report_step(self.keeper.check(loss is None or math.isfinite(loss.read())), 0.0)
             if urgent:
                 self._save_synchronously()
         else:
-            self._report_step(lambda _: "none", 0.0)
+            self._report_step(None, 0.0)
 
     def _save_synchronously(self) -> None:
         # No part is written unless every rank's state is finite.
-        self._count_votes()
+        if Flag.DOUBT in self._count_votes().some:
+            self._requests |= Flag.SAVE
+        else:
+            self._write_part()
+
+    def _write_part(self) -> None:
+        """After a vote on this very state."""
+        if self._comparisons_left:
+            self.keeper.compare_replicas()
         self._kept_step = self._done
         self.keeper.write_part(self._done, self.finishing, list(self._reports))
 
-    def _report_step(self, finish: Finish, stall_s: float) -> None:
+    def _report_step(self, finish: Finish | None, stall_s: float) -> None:
         step, metrics = self._done - 1, self.metrics or {}
         round_number, wishes = self._ballot.open_round(), self._wishes()
         interval = self.keeper.interval(self.usual_step_s)
@@ -156,14 +212,17 @@ class SupervisedLoop:
         self.metrics = None
 
         def report() -> None:
-            done = msg.StepDone(step, self._step_clock.lap(), stall_s, metrics=_read(metrics))
+            done, flags = msg.StepDone(step, self._step_clock.lap(), stall_s), wishes
+            done.metrics, done.partial = read_metrics(metrics)
             self._reports.append(done)
-            done.outcome = finish(list(self._reports))
+            if finish is not None:
+                finish(done, list(self._reports))
+                flags |= _OUTCOME_FLAGS[done.outcome]
+            self.tell_notices()
             self._agent.link.send(done)
-            flags = wishes | _OUTCOME_FLAGS.get(done.outcome, Flag.NONE)
             if not math.isfinite(done.metrics.get("loss", 0.0)):
                 flags |= Flag.CHECK
-            self._ballot.cast(round_number, flags, interval)
+            self._ballot.cast(round_number, flags, interval, done.checksum)
             if replicator is not None:
                 replicator.begin()
 
@@ -194,12 +253,31 @@ class SupervisedLoop:
         if Flag.NON_FINITE in tally.some:
             # The supervisor knows, and is about to replace this generation.
             threading.Event().wait()
-        if Flag.NO_MEMORY in tally.some and self._protection == "memory":
+        are_equal = tally.lowest == tally.highest
+        if Flag.START in tally.every:
+            self._agree_on_last_step(tally)
+        elif Flag.NO_MEMORY in tally.some and self._protection == "memory":
             self._protection, self._kept_step = "disk", -1
-        elif Flag.SNAPSHOT in tally.every and self._protection == "memory":
-            self.keeper.good_step = self._kept_step
+        elif self._protection == "memory" and tally.some & (Flag.SNAPSHOT | Flag.DOUBT):
+            if Flag.SNAPSHOT in tally.every and are_equal:
+                self.keeper.good_step = self._kept_step
+            else:
+                self._kept_step = -1
+        if tally.every & (Flag.SNAPSHOT | Flag.FINITE) and not are_equal:
+            self._comparisons_left = _COMPARISONS
         self._interval = tally.interval
         return tally
+
+    def _agree_on_last_step(self, tally: Tally) -> None:
+        self._last = tally.lowest
+        if tally.lowest != tally.highest:
+            self._state.notices.add(
+                "uneven steps",
+                f"the ranks' loops have uneven lengths, from {tally.lowest} to {tally.highest} "
+                f"steps. What comes after the first {tally.lowest} is neither logged nor saved, so "
+                "a fault there redoes it, and the last checkpoint lacks it. To protect all, give "
+                "every rank the same count",
+            )
 
     def _all_are_finishing(self) -> bool:
         """If only some called `job.stop()`, the others are already in the next step: join them."""
@@ -207,16 +285,18 @@ class SupervisedLoop:
 
     def _keep_final_state(self) -> None:
         self._count_votes()
+        self.tell_notices()
         if self._replicator is not None:
             self._replicator.wait()
         if self._kept_step == self._done or self._protection == "restart":
             return
         # No step is left to report the outcome, so the last checkpoint is written here.
-        if self.keeper.check() == "non_finite":
-            self._agent.link.send(msg.StepDone(self._done - 1, 0.0, outcome="non_finite"))
+        done = msg.StepDone(self._done - 1, 0.0)
+        # Nor is one left to show that a new infinity does no harm.
+        self.keeper.check(loss_is_finite=False)(done, [])
+        if done.outcome == "non_finite":
+            self._agent.link.send(done)
             threading.Event().wait()
-        self.keeper.write_part(self._done, self.finishing, list(self._reports))
-
-
-def _read(metrics: dict[str, Scalar]) -> dict[str, float]:
-    return {name: float(value) for name, value in metrics.items()}
+        self._ballot.cast(self._ballot.open_round(), Flag.FINITE, 1, done.checksum)
+        self._count_votes()
+        self._write_part()

@@ -1,44 +1,98 @@
-"""What the runtime does around the steps of tracked optimizers."""
+"""What the runtime does around the steps of optimizers."""
 
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ftsup.trainer.runtime.untracked import covered_by, warn_of_untracked
+from ftsup.trainer.state.parameters import parameters_of
 from ftsup.trainer.state.tracked import TrackedState
 
 
 class OptimizerWatch:
+    """Through torch's hook for all optimizers, since a wrapper may have no hooks of its own."""
+
     def __init__(self, state: TrackedState, before_step: Callable[[], None]) -> None:
         self._state, self._before_step = state, before_step
-        self._stepped = False
+        self._names: dict[int, set[str]] = {}
+        for name, family in state.parts.families.items():
+            for optimizer in family:
+                self._names.setdefault(id(optimizer), set()).add(name)
+        self._stepped: set[str] = set()
+        self._step_number = 0
+        self._untracked: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """When each first stepped. Never, for one that has been dealt with."""
         self._buffers: list[tuple[torch.Tensor, torch.Tensor]] | None = None
-        for optimizer in state.optimizers:
-            optimizer.register_step_pre_hook(self._on_step)
+        self.hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._on_step))
 
     def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._stepped = True
+        if not self._step_number:
+            return
         self._before_step()
-        if self._buffers is not None:
-            optimizer.zero_grad(set_to_none=True)
+        if names := self._names.get(id(optimizer)):
+            self._stepped |= names
+            if self._buffers is not None:
+                for parameter in parameters_of([optimizer]):
+                    parameter.grad = None
+        elif self._state.objects:
+            self._note_untracked(optimizer)
+
+    def _note_untracked(self, optimizer: Optimizer) -> None:
+        # One that is made anew in each step, as for an inner loop, carries nothing over.
+        first = self._untracked.setdefault(optimizer, self._step_number)
+        if first < self._step_number and any(optimizer.state.values()):
+            self._untracked[optimizer] = sys.maxsize
+            if id(optimizer) in covered_by(self._state.objects.values()):
+                return
+            warn_of_untracked([optimizer], self._state.notices)
 
     def begin_step(self, skip: bool) -> None:
         """A skipped step runs, so that loaders and schedulers advance, but changes no model."""
-        self._stepped = False
+        self._stepped = set()
+        self._step_number += 1
         if skip:
             buffers = [buffer for module in self._state.modules for buffer in module.buffers()]
             self._buffers = [(buffer, buffer.clone()) for buffer in buffers]
 
     def end_step(self) -> None:
+        """Every rank must call this together."""
+        parts = self._state.parts
         if self._buffers is not None:
             with torch.no_grad():
                 for buffer, before in self._buffers:
-                    buffer.copy_(before)
+                    if buffer.shape == before.shape:
+                        buffer.copy_(before)
+            for parameter in parts.parameters.named.values():
+                parameter.grad = None
             self._buffers = None
+        parts.parameters.refresh(models_too=False)
+        parts.gradients.end_step(self._stepped)
+        parts.ddp.end_step()
 
     def is_accumulating(self) -> bool:
-        """Whether gradients wait for a later step. No snapshot holds gradients."""
-        if self._stepped:
+        """Whether a snapshot has to wait for a later step, or had better."""
+        parts = self._state.parts
+        if parts.gradients.had_better_wait() or parts.ddp.is_settling():
+            return True
+        if parts.gradients.all_have_stepped:
             return False
-        return any(parameter.grad is not None for parameter in self._state.trained_parameters())
+        unsynced = parts.gradients.some_wait and parts.ddp.remembers_unsynced_use()
+        return unsynced or any(map(_holds_unreduced_gradients, self._state.modules))
+
+
+def _holds_unreduced_gradients(model: torch.nn.Module) -> bool:
+    """FSDP2 keeps those of a step with no gradient sync apart from its parameters."""
+    sharded = (each for each in model.modules() if isinstance(each, FSDPModule))
+    groups: list[Any] = [g for each in sharded for g in each._get_fsdp_state()._fsdp_param_groups]
+    return any(group._partial_reduce_output is not None for group in groups) or any(
+        each.unsharded_accumulated_grad is not None
+        or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
+        for group in groups
+        for each in group.fsdp_params
+    )

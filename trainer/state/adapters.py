@@ -1,8 +1,7 @@
-"""How models and optimizers give up their state and take it back.
+"""How a model gives up its state_dict and takes it back.
 
-They are read directly rather than through `state_dict()`. That is many times
-faster, which a snapshot after every step needs, and it avoids what `load_state_dict` does to an
-optimizer: aliasing the source, and casting the state to the parameter's type.
+It is read directly where that gives the same. That is many times faster, which a snapshot after
+every step needs.
 """
 
 from collections.abc import Iterator
@@ -11,10 +10,11 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
+from ftsup.trainer.state.changes import Members
 from ftsup.trainer.state.codec import StatePath, Tensors, decode, encode
 from ftsup.trainer.state.loader import Loader
+from ftsup.trainer.state.notices import BEFORE_LOAD
 from ftsup.trainer.state.saved import StateMismatch
 
 # The attributes under which torch.compile and activation checkpointing keep what they wrap.
@@ -26,6 +26,13 @@ class Adapter(Protocol):
         """Add the live tensors, uncopied, and return the rest in the codec's form."""
 
     def restore(self, data: Any, loader: Loader) -> None: ...
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside a DDP, torch.compile or checkpoint wrapper."""
+    if isinstance(module, DistributedDataParallel):
+        return module._modules["module"]
+    return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
 
 
 def clean_name(root: nn.Module, name: str) -> str:
@@ -49,32 +56,32 @@ class ModuleAdapter:
         """Find where each entry of the state_dict lives, so that later reads can skip it."""
         # With FSDP2 this also puts the sharded parameters back after a forward pass.
         entries = self.module.state_dict(keep_vars=True)
-        self._tables: list[dict[str, Any]] = [
-            table
+        self._members = Members(
+            table.values()
             for module in self.module.modules()
             for table in (module._parameters, module._buffers, module._modules)
-        ]
-        self._members = self._current_members()
+        )
         self._paths = {key: (self.name, clean_name(self.module, key)) for key in entries}
         live = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
-        # Extra state and hooks that compute their entries need the slow way.
-        self._direct = all(id(value) in live for value in entries.values())
+        self.live = {
+            str(self._paths[key][1]): value for key, value in entries.items() if id(value) in live
+        }
+        """The entries that are its own parameters and buffers."""
+        # Extra state, sparse tensors and hooks that compute their entries need the slow way.
+        self._direct = all(id(value) in live and not value.is_sparse for value in entries.values())
         self._tensors: Tensors = {self._paths[key]: entries[key] for key in entries if self._direct}
 
-    def _current_members(self) -> list[int]:
-        return [id(member) for table in self._tables for member in table.values()]
-
-    def _refresh(self) -> None:
-        if self._current_members() != self._members:
+    def refresh(self) -> object:
+        """Call this before the other methods. The result is new whenever a member is."""
+        if self._members.have_changed():
             self._scan()
+        return self._members
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        self._refresh()
         for key, parameter in self.module.named_parameters():
             yield clean_name(self.module, key), parameter
 
     def capture(self, tensors: Tensors) -> Any:
-        self._refresh()
         if self._direct:
             tensors.update(self._tensors)
             return None
@@ -83,7 +90,6 @@ class ModuleAdapter:
         return encode(cleaned, (self.name,), tensors)
 
     def restore(self, data: Any, loader: Loader) -> None:
-        self._refresh()
         if data is None and self._direct:
             self._check_names({path[1] for path in loader.paths(self.name)})
             for path, tensor in self._tensors.items():
@@ -109,89 +115,6 @@ class ModuleAdapter:
             names = ", ".join(sorted(map(str, differing))[:5])
             raise StateMismatch(
                 f"{self.name} is not the model that was saved: only one of them has {names}. "
-                "Undo the change, or start a new run"
+                f"If training changed the model, {BEFORE_LOAD}; otherwise undo the edit, or start "
+                "a new run"
             )
-
-
-def local_optimizer(value: object) -> Optimizer | None:
-    """Where a ZeroRedundancyOptimizer keeps this rank's share of the state."""
-    inner = getattr(value, "optim", None) if hasattr(value, "consolidate_state_dict") else None
-    return inner if isinstance(inner, Optimizer) else None
-
-
-class OptimizerAdapter:
-    """Keyed by parameter name, as `torch.distributed.checkpoint.state_dict` does it."""
-
-    def __init__(self, name: str, optimizer: Optimizer, names: dict[int, str]) -> None:
-        """`names` has the parameters of tracked models. Any other is saved with the optimizer."""
-        self.name, self.optimizer, self._names = name, optimizer, names
-
-    @staticmethod
-    def suits(optimizer: Optimizer) -> bool:
-        """False for optimizers that keep state elsewhere than in `state` and `param_groups`."""
-        kind = type(optimizer)
-        return local_optimizer(optimizer) is not None or (
-            kind.state_dict is Optimizer.state_dict
-            and kind.load_state_dict is Optimizer.load_state_dict
-            and not optimizer._optimizer_state_dict_post_hooks
-        )
-
-    def _groups(self) -> list[dict[str, torch.Tensor]]:
-        return [
-            {
-                self._names.get(id(parameter)) or f"group{number}.{index}": parameter
-                for index, parameter in enumerate(group["params"])
-            }
-            for number, group in enumerate(self.optimizer.param_groups)
-        ]
-
-    def capture(self, tensors: Tensors) -> Any:
-        other: dict[str, dict[str, Any]] = {}
-        groups = []
-        for group, named in zip(self.optimizer.param_groups, self._groups(), strict=True):
-            groups.append({**group, "params": list(named)})
-            for name, parameter in named.items():
-                if id(parameter) not in self._names:
-                    tensors[self.name, "parameters", name] = parameter
-                # A parameter that never got a gradient has no state.
-                for key, value in self.optimizer.state.get(parameter, {}).items():
-                    if isinstance(value, torch.Tensor):
-                        tensors[self.name, "state", name, key] = value
-                    else:
-                        other.setdefault(name, {})[key] = value
-        return encode({"state": other, "param_groups": groups}, (self.name,), tensors)
-
-    def restore(self, data: Any, loader: Loader) -> None:
-        groups, state = self._groups(), self.optimizer.state
-        parameters = {name: parameter for named in groups for name, parameter in named.items()}
-
-        def nested(path: StatePath) -> torch.Tensor:
-            return loader.create(path, like=parameters.get(str(path[2])))
-
-        saved = decode(data, nested)
-        if [group["params"] for group in saved["param_groups"]] != [list(g) for g in groups]:
-            raise StateMismatch(
-                f"{self.name} has other parameters or groups than the optimizer that was saved. "
-                "Undo the change, or start a new run"
-            )
-        # Tensors that a warm-up left are filled in place, so restoring needs no more memory.
-        leftovers = dict(state)
-        state.clear()
-        for path in loader.paths(self.name):
-            if path[1] == "parameters":
-                loader.fill(path, parameters[str(path[2])])
-            elif len(path) == 4 and path[1] == "state":
-                parameter, key = parameters[str(path[2])], path[3]
-                reuse = leftovers.get(parameter, {}).pop(key, None)
-                state[parameter][key] = loader.create(path, like=parameter, reuse=reuse)
-        for name, values in saved["state"].items():
-            state[parameters[name]].update(values)
-        for group, saved_group in zip(
-            self.optimizer.param_groups, saved["param_groups"], strict=True
-        ):
-            del saved_group["params"]
-            for key, value in saved_group.items():
-                if isinstance(group.get(key), torch.Tensor) and isinstance(value, torch.Tensor):
-                    group[key].copy_(value)
-                else:
-                    group[key] = value

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -33,6 +34,13 @@ class UnsavableState(DoNotRetry):
     pass
 
 
+@dataclass(frozen=True)
+class Reference:
+    """Stands for a tensor that is saved elsewhere. `decode` asks for it by this path."""
+
+    path: StatePath
+
+
 def dotted(path: StatePath) -> str:
     return ".".join(map(str, path))
 
@@ -47,6 +55,9 @@ def encode(value: Any, path: StatePath, tensors: Tensors) -> Any:
     if kind is int:
         return value if -(1 << 63) <= value < 1 << 64 else ["int", hex(value)]
     if isinstance(value, torch.Tensor):
+        if value.is_sparse:
+            parts = {"indices": value._indices(), "values": value._values()}
+            return ["sparse", encode(parts, path, tensors), list(value.shape), value.is_coalesced()]
         if path in tensors:
             raise UnsavableState(f"two tensors would be saved as {dotted(path)}; rename a key")
         tensors[path] = value
@@ -54,7 +65,12 @@ def encode(value: Any, path: StatePath, tensors: Tensors) -> Any:
     if isinstance(value, Mapping):
         return _encode_mapping(value, path, tensors)
     if kind in _TAGS or kind is deque:
-        items = [encode(item, (*path, index), tensors) for index, item in enumerate(value)]
+        items = [
+            item
+            if type(item) in _PLAIN or (type(item) is str and item.isascii())
+            else encode(item, (*path, index), tensors)
+            for index, item in enumerate(value)
+        ]
         return ["deque", items, value.maxlen] if kind is deque else [_TAGS[kind], items]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
         shape = value.shape if isinstance(value, np.ndarray) else None
@@ -78,6 +94,8 @@ def _encode_mapping(value: Mapping[Any, Any], path: StatePath, tensors: Tensors)
 
 def _encode_rare(value: Any, path: StatePath) -> Any:
     match value:
+        case Reference():
+            return ["tensor", value.path]
         case torch.dtype():
             return ["dtype", dtype_name(value)]
         case torch.device():
@@ -103,6 +121,13 @@ def decode(data: Any, tensor: Callable[[StatePath], Any]) -> Any:
     tag, body, *rest = data
     if tag == "tensor":
         return tensor(tuple(body))
+    if tag == "sparse":
+        indices, values = decode(body, tensor).values()
+        if not isinstance(values, torch.Tensor):
+            return values
+        return torch.sparse_coo_tensor(
+            indices, values, rest[0], is_coalesced=rest[1], check_invariants=True
+        )
     if tag in _SEQUENCES or tag == "deque":
         items = [decode(item, tensor) for item in body]
         return deque(items, rest[0]) if tag == "deque" else _SEQUENCES[tag](items)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ftsup.trainer.state.finite import all_finite, checked, largest_magnitude
+from ftsup.trainer.state.replicas import start_checksum
 from ftsup.trainer.state.slots import Slot
 from ftsup.trainer.state.tracked import Capture
 
@@ -13,6 +14,9 @@ Completion = Callable[[], bool]
 
 
 class HostCopier:
+    def start_checksum(self, capture: Capture) -> Callable[[], int]:
+        return start_checksum(capture.replicas(), capture.plan.replicas_seed)
+
     @torch.no_grad()
     def start(self, capture: Capture, slot: Slot) -> Completion:
         finite = slot.sweep.copy(capture.sources())
@@ -28,12 +32,20 @@ class HostCopier:
 class CudaCopier:
     """Trained tensors go on a side stream, and only the next optimizer step waits for them."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, may_defer: bool = True) -> None:
+        """Without `may_defer` the next step waits for all of the copy."""
+        self._device, self._may_defer = device, may_defer
         self._stream = torch.cuda.Stream(device)
         self._in_flight: torch.cuda.Event | None = None
         self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._magnitude = torch.zeros((), dtype=torch.float64, device="cpu", pin_memory=True)
+
+    @torch.no_grad()
+    def start_checksum(self, capture: Capture) -> Callable[[], int]:
+        """Call this before `start`, and its result after that one's."""
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            return start_checksum(capture.replicas(), capture.plan.replicas_seed)
 
     @torch.no_grad()
     def start(self, capture: Capture, slot: Slot) -> Completion:
@@ -63,6 +75,9 @@ class CudaCopier:
                 view.copy_(source, non_blocking=True)
             copied = self._in_flight = torch.cuda.Event(blocking=True)
             copied.record()
+        # The check reads gradients too, which the next backward pass changes.
+        if not self._may_defer or any(piece.role == "gradient" for piece in pieces):
+            self.before_optimizer_step()
 
         def complete() -> bool:
             copied.synchronize()

@@ -21,7 +21,7 @@ from ftsup.protocol.manifest import FileRecord, WriterReport
 from ftsup.trainer.state.codec import StatePath, decode, dotted, dtype_named
 from ftsup.trainer.state.dcp_reader import METADATA_NAME, load_blob, rank_state_path
 from ftsup.trainer.state.hashed_file import HashedFile
-from ftsup.trainer.state.layout import RESERVED, Chunk, RankState, stored_key
+from ftsup.trainer.state.layout import EXTRAS, RESERVED, Chunk, RankState, stored_key
 from ftsup.trainer.state.saved import SavedState
 
 _DCP_VERSION = "1.0.0"
@@ -74,7 +74,7 @@ def leave_part(folder: Path, rank: int, part: Part, for_another_host: bool) -> N
 
 def _plain_values(state: RankState) -> Iterator[tuple[StatePath, Any]]:
     for name, data in state.values.objects.items():
-        if name != RESERVED and data is not None:
+        if name not in (RESERVED, EXTRAS) and data is not None:
             yield from _leaves((name,), decode(data, lambda _: _A_TENSOR))
 
 

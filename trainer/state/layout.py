@@ -2,25 +2,29 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
 import torch
+import xxhash
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ftsup.protocol.messages import StepDone
 from ftsup.trainer.state.codec import StatePath, Tensors, UnsavableState, dotted, dtype_name
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 RESERVED = "ftsup"
+EXTRAS = "ftsup.extras"
+"""Among the saved objects: what an exact restore needs beside their state_dicts."""
 _ALIGNMENT = 64
 _OFFSETS: dict[object, tuple[int, ...]] = {}
 
-Role = Literal["trained", "weight", "buffer", "other"]
-"""`trained`: only an optimizer step changes it. That and `weight` must be finite. All but `other`
-count towards the state digest."""
+Role = Literal["trained", "weight", "buffer", "gradient", "other"]
+"""`trained`: only an optimizer step changes it. That, `weight` and `gradient` are checked for NaNs.
+The first three count towards the state digest."""
+CHECKED = ("trained", "weight", "gradient")
 
 
 class TensorRef(msgspec.Struct, array_like=True):
@@ -33,6 +37,8 @@ class TensorRef(msgspec.Struct, array_like=True):
     on_device: bool
     shard_dims: list[int | None] | None
     """For a DTensor, the dimension that each mesh dimension shards."""
+    per_rank: bool = False
+    """DDP should keep it equal on all ranks, and it has been seen to differ."""
 
 
 class Chunk(msgspec.Struct, array_like=True):
@@ -59,6 +65,8 @@ class Values(msgspec.Struct):
     objects: dict[str, Any]
     finishing: bool = False
     reports: list[StepDone] = []
+    infinite: list[str] = []
+    """Tensors whose infinities are meant."""
 
 
 class RankState(msgspec.Struct):
@@ -69,11 +77,14 @@ class RankState(msgspec.Struct):
     values: Values
 
 
-@dataclass(frozen=True)
+@dataclass
 class Traits:
     role: Role
     replicated: bool = False
-    """Equal on every rank, so that each need store only a share."""
+    """Taken to be equal on every rank, so that each need store only a share."""
+    per_rank: bool = False
+    is_strict: bool = False
+    """An infinity in it is never meant."""
 
 
 @dataclass
@@ -85,6 +96,8 @@ class Piece:
     """Among the captured tensors."""
     rows: slice | None
     role: Role
+    name: str = ""
+    is_strict: bool = False
 
     def source(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         local = local_part(tensors[self.index])
@@ -96,6 +109,10 @@ class Plan:
     layout: Layout
     pieces: list[Piece]
     total_bytes: int
+    replicas: list[int] = field(default_factory=list)
+    """The captured tensors that are split among the ranks, in an order that all ranks share."""
+    replicas_seed: int = 0
+    """A hash of their names, shapes and types, on which the split depends."""
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -138,29 +155,36 @@ def make_plan(
         # Tied weights are stored once.
         tied = id(tensor) in keys
         key = keys.setdefault(id(tensor), name)
-        refs.append(TensorRef(path, key, trait.role, tensor.device.type != "cpu", shard_dims))
+        on_device = tensor.device.type != "cpu"
+        refs.append(TensorRef(path, key, trait.role, on_device, shard_dims, trait.per_rank))
         if tied or not (stores or alone):
             continue
         local = local_part(tensor)
         box = (tuple(tensor.shape), local_offsets(tensor), tuple(local.shape))
         chunk = Chunk(key, dtype_name(tensor.dtype), *box, 0, local.nbytes)
         split = trait.replicated and shard_dims is None and not alone
-        (shared if split else pieces).append(Piece(chunk, index, None, trait.role))
+        piece = Piece(chunk, index, None, trait.role, dotted(path), trait.is_strict)
+        (shared if split else pieces).append(piece)
+    compared = sorted(shared, key=lambda piece: piece.chunk.key) if world_size > 1 else []
+    seed = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode([piece.chunk for piece in compared]))
     pieces += _share_of(shared, rank, world_size)
     # Tensors that must be finite lie together by type, so that one pass can check them.
-    pieces.sort(key=lambda piece: (piece.role not in ("trained", "weight"), piece.chunk.dtype))
+    pieces.sort(key=lambda piece: (piece.role not in CHECKED, piece.chunk.dtype))
     position = 0
     for piece in pieces:
         piece.chunk.position = position
         position += -(-piece.chunk.length // _ALIGNMENT) * _ALIGNMENT
-    return Plan(Layout(refs, [piece.chunk for piece in pieces]), pieces, position)
+    layout = Layout(refs, [piece.chunk for piece in pieces])
+    return Plan(layout, pieces, position, [piece.index for piece in compared], seed)
 
 
 def _check_savable(path: StatePath, tensor: torch.Tensor) -> None:
     if tensor.is_meta:
         raise UnsavableState(f"cannot save {dotted(path)}: it is still on the meta device")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise UnsavableState(f"cannot save {dotted(path)}: only dense tensors can be tracked")
+        raise UnsavableState(
+            f"cannot save {dotted(path)}: only dense and COO tensors can be tracked"
+        )
 
 
 def _placement(path: StatePath, tensor: DTensor) -> tuple[int, bool, list[int | None]]:

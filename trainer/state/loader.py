@@ -1,5 +1,6 @@
 """Copies saved tensors into one rank's live ones, resharding on the way."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,13 +13,29 @@ from ftsup.trainer.state.saved import SavedState, StateMismatch
 
 
 class Loader:
-    def __init__(self, saved: SavedState, own: RankState, device: torch.device) -> None:
+    def __init__(
+        self,
+        saved: SavedState,
+        own: RankState,
+        device: torch.device,
+        parameters: Iterable[torch.Tensor] = (),
+    ) -> None:
+        """`parameters` show how to cut a DTensor for which the caller has no pattern."""
         self._saved, self._device = saved, device
         self._refs = {ref.path: ref for ref in own.refs}
+        self._patterns = {each.shape: each for each in parameters if isinstance(each, DTensor)}
 
-    def paths(self, name: str) -> list[StatePath]:
-        """Those of the tracked object `name`."""
-        return [path for path in self._refs if path[0] == name]
+    def paths(self, *prefix: str | int) -> list[StatePath]:
+        """Those that begin so, as with the name of a tracked object."""
+        return [path for path in self._refs if path[: len(prefix)] == prefix]
+
+    def kind(self, path: StatePath) -> tuple[torch.Size, torch.dtype] | None:
+        """The shape and type of a saved tensor, unless it is missing or a DTensor."""
+        ref = self._refs.get(path)
+        if ref is None or ref.shard_dims is not None:
+            return None
+        stored = self._saved.tensors[ref.key]
+        return torch.Size(stored.shape), stored.dtype
 
     def has_distributed(self, name: str) -> bool:
         return any(self._refs[path].shard_dims is not None for path in self.paths(name))
@@ -39,6 +56,8 @@ class Loader:
         ref = self._refs[path]
         stored = self._saved.tensors[ref.key]
         shape, dtype = stored.shape, stored.dtype
+        if like is None and ref.shard_dims is not None:
+            like = self._patterns.get(torch.Size(shape), next(iter(self._patterns.values()), None))
         if isinstance(reuse, torch.Tensor) and (reuse.shape, reuse.dtype) == (shape, dtype):
             target = reuse
         elif isinstance(like, DTensor) and shape and like.shape == shape:

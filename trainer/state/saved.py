@@ -12,7 +12,7 @@ import xxhash
 
 from ftsup.protocol.errors import DoNotRetry
 from ftsup.protocol.snapshot import Header, Snapshot, SnapshotMemory
-from ftsup.trainer.state.codec import dtype_name, dtype_named
+from ftsup.trainer.state.codec import dotted, dtype_name, dtype_named
 from ftsup.trainer.state.frames import bytes_of
 from ftsup.trainer.state.layout import STATE_FORMAT, Chunk, Layout, RankState, Values, view_of
 
@@ -88,14 +88,25 @@ class SavedState:
     def digest(self) -> str:
         """A hash of the models and optimizers, whichever way they are cut into chunks."""
         digest = xxhash.xxh3_128()
-        keys = {ref.key for rank in self.ranks for ref in rank.refs if ref.role != "other"}
+        refs = [ref for rank in self.ranks for ref in rank.refs]
+        keys = {ref.key for ref in refs if ref.role not in ("gradient", "other")}
+        # Whether equal copies were stored once or for each rank depends on the run's history.
+        copies = {ref.key: dotted(ref.path) for ref in reversed(refs) if ref.per_rank}
         for key in sorted(keys):
-            stored = self.tensors[key]
-            digest.update(f"{key} {dtype_name(stored.dtype)} {stored.shape}\n".encode())
-            for piece in stored.in_order():
-                if piece.numel():
-                    digest.update(bytes_of(piece))
+            first = copies.get(key, key)
+            if first == key or first not in keys or not self._are_equal(key, first):
+                stored = self.tensors[key]
+                digest.update(f"{key} {dtype_name(stored.dtype)} {stored.shape}\n".encode())
+                for piece in stored.in_order():
+                    if piece.numel():
+                        digest.update(bytes_of(piece))
         return digest.hexdigest()
+
+    def _are_equal(self, *keys: str) -> bool:
+        one, other = (self.tensors[key] for key in keys)
+        if (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        return 0 in one.shape or bytes_of(one.whole()) == bytes_of(other.whole())
 
 
 @dataclass

@@ -8,12 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import msgspec
 import torch
 
+from ftsup.protocol.free_memory import available_bytes
 from ftsup.protocol.snapshot import SnapshotMemory
 from ftsup.trainer.state.codec import dtype_named
 from ftsup.trainer.state.layout import Plan, view_of
 from ftsup.trainer.state.sweep import Sweep
 
 _SLACK_BYTES = 256 << 10
+_UNCHECKED_BYTES = 16 << 20
 
 
 def with_slack(tensor_bytes: int) -> int:
@@ -152,10 +154,16 @@ class Slots:
         self._memory.set_header(self._rank, index, None)
         needed = plan.total_bytes + len(layout) + values_bytes
         if self._sizes.get(index, 0) < needed:
+            self._check_room(needed - self._sizes.get(index, 0))
             self._reserve(index, needed + values_bytes + _SLACK_BYTES)
         slot = self._slots[index].result()
         slot.arrange(plan, layout)
         return slot
+
+    def _check_room(self, growth: int) -> None:
+        """The kernel would grant it, and then kill a rank. The other ranks grow alike."""
+        if growth > _UNCHECKED_BYTES and growth * self._memory.ranks > available_bytes() / 2:
+            raise OSError("too little memory is free for a larger snapshot")
 
     def _reserve(self, index: int, size: int) -> None:
         if self._sizes.get(index, 0) < size:

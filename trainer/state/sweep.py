@@ -49,15 +49,15 @@ class Sweep:
         ]
 
     def copy(self, sources: list[torch.Tensor]) -> bool:
-        """Says whether all was finite that must be. If not, the copy is left incomplete."""
+        """Says whether all was finite that must be."""
         parts = list(sources)
         for at in reversed(self._rows):
             parts[at : at + 1] = sources[at].split(self._rows[at])
+        finite = True
         for targets, which, region in self._batches:
             torch._foreach_copy_(targets, parts[which])
-            if region is not None and not is_finite(region):
-                return False
-        return True
+            finite = finite and (region is None or is_finite(region))
+        return finite
 
 
 def _rows_per_part(view: torch.Tensor) -> int | None:

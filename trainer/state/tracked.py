@@ -1,37 +1,37 @@
 """Everything that a script tracks, captured and restored as one."""
 
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ftsup.protocol.errors import DoNotRetry
-from ftsup.trainer.state import adapters
-from ftsup.trainer.state.codec import StatePath, Tensors, UnsavableState
+from ftsup.trainer.state import replicas
+from ftsup.trainer.state.assembly import INNER, Assembly
+from ftsup.trainer.state.codec import StatePath, Tensors, UnsavableState, dotted
+from ftsup.trainer.state.ddp import WrapperFinder
+from ftsup.trainer.state.finite import Infinities
+from ftsup.trainer.state.gradients import GRADIENTS
+from ftsup.trainer.state.hyperparameters import Source
 from ftsup.trainer.state.layout import (
+    EXTRAS,
     RESERVED,
     STATE_FORMAT,
     Plan,
     RankState,
-    Role,
     Traits,
     Values,
     local_part,
     make_plan,
 )
 from ftsup.trainer.state.loader import Loader
-from ftsup.trainer.state.objects import (
-    DataLoaderAdapter,
-    GeneratorState,
-    GlobalRandomness,
-    StatefulAdapter,
-)
+from ftsup.trainer.state.notices import Notices
+from ftsup.trainer.state.objects import GeneratorState
+from ftsup.trainer.state.optimizers import family_of, is_from_torch, is_optimizer, local_optimizer
+from ftsup.trainer.state.parameters import parameters_of
 from ftsup.trainer.state.saved import SavedState, StateMismatch
 
 
@@ -47,23 +47,27 @@ class Capture:
         """The data of each of the plan's pieces."""
         return [piece.source(self.tensors) for piece in self.plan.pieces]
 
+    def replicas(self) -> list[torch.Tensor]:
+        """The whole of each tensor that the plan takes to be equal on all ranks."""
+        return [self.tensors[index] for index in self.plan.replicas]
+
 
 class TrackedState:
+    parts: Assembly
+    """The adapters, once the state is sealed."""
+
     def __init__(self, rank: int, world_size: int, device: torch.device) -> None:
         self.rank, self.world_size, self.device = rank, world_size, device
         self.objects: dict[str, Any] = {}
-        self._adapters: dict[str, adapters.Adapter] = {}
+        self.notices = Notices()
+        self.infinities = Infinities(self.notices)
         self._planned: tuple[object, Plan] | None = None
-        # Scripts often track the model inside a DDP wrapper, which holds no trace of that.
-        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-        self._watching = register_module_module_registration_hook(self._note_wrapper)
-
-    def _note_wrapper(self, parent: nn.Module, name: str, child: nn.Module) -> None:
-        if isinstance(parent, DistributedDataParallel):
-            self._wrappers.add(parent)
+        self._finder = WrapperFinder()
+        self._per_rank: frozenset[StatePath] = frozenset()
+        """Tensors that DDP should keep equal, and that have been seen to differ."""
 
     def add(self, name: str, value: Any) -> None:
-        if name == RESERVED or self.objects.get(name, value) is not value:
+        if name in (RESERVED, EXTRAS) or self.objects.get(name, value) is not value:
             raise DoNotRetry(f"the name {name!r} is taken; track this object under another")
         if not isinstance(value, GeneratorState.KINDS):
             for method in ("state_dict", "load_state_dict"):
@@ -72,7 +76,7 @@ class TrackedState:
                         f"cannot track {name}: a {type(value).__qualname__} has no {method}()"
                     )
         self.objects[name] = value
-        if (inner := adapters.local_optimizer(value)) is not None:
+        if (inner := local_optimizer(value)) is not None:
             self.add(f"{name}_shard", inner)
 
     @property
@@ -81,56 +85,37 @@ class TrackedState:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return [value for value in self.objects.values() if isinstance(value, Optimizer)]
+        """Those with parameters of their own, inside wrappers too."""
+        return list(self.parts.optimizers.values())
 
     def trained_parameters(self) -> list[torch.Tensor]:
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        return [parameter for group in groups for parameter in group["params"]]
+        return parameters_of(self.optimizers)
 
-    def seal(self) -> None:
-        """No more objects will be added."""
-        self._watching.remove()
+    def seal(self, may_have_older_wrappers: bool = False) -> None:
+        """No more objects will be added. The flag says that DDP may have been set up unseen."""
         for name, value in self.objects.items():
             for key, parameter in value.named_parameters() if isinstance(value, nn.Module) else ():
                 if nn.parameter.is_lazy(parameter):
                     raise UnsavableState(
                         f"cannot save {name}.{key}: it is lazy; run one forward pass first"
                     )
-        found = {
-            name: adapters.ModuleAdapter(name, value)
-            for name, value in self.objects.items()
-            if isinstance(value, nn.Module)
-        }
-        self._adapters.update(found)
-        for name, value in self.objects.items():
-            if isinstance(value, Optimizer) and adapters.OptimizerAdapter.suits(value):
-                names = _parameter_names(value, found)
-                self._adapters[name] = adapters.OptimizerAdapter(name, value, names)
-            elif isinstance(value, GeneratorState.KINDS):
-                generator = GeneratorState(value)
-                self._adapters[name] = StatefulAdapter(name, generator)
-            elif DataLoaderAdapter.suits(value):
-                self._adapters[name] = DataLoaderAdapter(name, value)
-            elif name not in found:
-                self._adapters[name] = StatefulAdapter(name, value)
-        # Last, since loading another object may draw random numbers.
-        randomness = GlobalRandomness(self.device)
-        self._adapters[RESERVED] = StatefulAdapter(RESERVED, randomness)
+        self._finder.look_in(self.modules, may_have_older_wrappers and self.world_size > 1)
+        self.parts = Assembly(self.objects, self.device, self._finder, self.notices)
 
     def capture(self, alone: bool = False) -> Capture:
         tensors: Tensors = {}
-        objects = {
-            name: _capture(name, adapter, tensors) for name, adapter in self._adapters.items()
-        }
+        objects = self.parts.capture(tensors)
         live = list(tensors.values())
         if alone:
             plan = make_plan(tensors, self._traits(tensors), self.rank, self.world_size, alone)
             return Capture(plan, live, objects)
-        first: dict[int, int] = {}
-        # The plan holds while names, shapes, types and ties stay the same.
+        ids = list(map(id, live))
+        # The plan holds while names, shapes, types, ties and roles stay the same.
         signature = (
             list(tensors),
-            [(t.shape, t.dtype, first.setdefault(id(t), at)) for at, t in enumerate(live)],
+            [(tensor.shape, tensor.dtype) for tensor in live],
+            list(dict(zip(ids, range(len(ids)), strict=True)).values()),
+            (self.parts.version, self._per_rank),
         )
         if self._planned is None or self._planned[0] != signature:
             plan = make_plan(tensors, self._traits(tensors), self.rank, self.world_size)
@@ -140,48 +125,78 @@ class TrackedState:
     def _traits(self, tensors: Tensors) -> list[Traits]:
         replicated = self._replicated_parameters()
         trained = {id(parameter) for parameter in self.trained_parameters()}
-        shards = [adapters.local_optimizer(optimizer) for optimizer in self.optimizers]
+        shards = [local_optimizer(optimizer) for optimizer in self.optimizers]
+        strict = set()
         for optimizer in self.optimizers:
-            alike = adapters.OptimizerAdapter.suits(optimizer) and optimizer not in shards
+            is_strict = is_from_torch(optimizer)
             for parameter, state in optimizer.state.items():
-                if alike and id(parameter) in replicated:
-                    replicated.update(id(value) for value in state.values())
+                values = set(map(id, state.values() if isinstance(state, dict) else ()))
+                strict |= values if is_strict else set()
+                if id(parameter) in replicated and optimizer not in shards:
+                    replicated |= values
+        # One name of a tied tensor stands for all.
+        per_rank = {id(tensors[path]) for path in self._per_rank & tensors.keys()} & replicated
 
-        def role(path: StatePath, tensor: torch.Tensor) -> Role:
-            owner = self.objects.get(str(path[0]))
-            if isinstance(owner, Optimizer):
-                return "trained" if path[1] in ("state", "parameters") else "buffer"
-            if not isinstance(owner, nn.Module):
-                return "other"
-            if id(tensor) in trained:
-                return "trained"
-            # Frozen parameters and buffers may rightly hold infinities, as attention masks do.
-            return "weight" if tensor.requires_grad else "buffer"
+        def traits(path: StatePath, tensor: torch.Tensor) -> Traits:
+            key, owner = id(tensor), self.objects.get(str(path[0]))
+            found = Traits("other", key in replicated and key not in per_rank, key in per_rank)
+            if path[:2] == GRADIENTS:
+                found.role = "gradient"
+            elif path[:2] == INNER or is_optimizer(owner):
+                within = path[3:] if path[:2] == INNER else path[1:]
+                if path[:2] == INNER or isinstance(owner, Optimizer):
+                    found.role = "trained" if within[0] in ("state", "parameters") else "buffer"
+                found.is_strict = key in strict
+            elif isinstance(owner, nn.Module):
+                # Frozen parameters and buffers may rightly hold infinities, as attention masks do.
+                plain = "weight" if tensor.requires_grad else "buffer"
+                found.role = "trained" if key in trained else plain  # type: ignore[assignment]
+            return found
 
-        return [Traits(role(*entry), id(entry[1]) in replicated) for entry in tensors.items()]
+        return [traits(*entry) for entry in tensors.items()]
 
     def _replicated_parameters(self) -> set[int]:
-        nested = [each for module in self.modules for each in module.modules()]
-        wrappers = {*self._wrappers, *(m for m in nested if isinstance(m, DistributedDataParallel))}
+        return self.parts.ddp.replicated_parameters(self.world_size)
+
+    @property
+    def changes_only_in_steps(self) -> bool:
+        """Whether trained tensors can be relied on to stay as they are until an optimizer steps."""
+        families = [family_of(each) for each in self.objects.values() if is_optimizer(each)]
+        return all(is_from_torch(each) for family in families for each in family.values())
+
+    @torch.no_grad()
+    def fingerprints(self) -> replicas.Fingerprints:
+        """Of each tensor that is taken to be equal on all ranks."""
+        capture = self.capture()
+        refs = capture.plan.layout.refs
         return {
-            id(parameter)
-            for wrapper in wrappers
-            if wrapper.process_group.size() == self.world_size
-            for name, parameter in wrapper.module.named_parameters()
-            if name not in wrapper.parameters_to_ignore
+            refs[index].path: (tuple(each.shape), str(each.dtype), replicas.checksum_now([each]))
+            for index, each in zip(capture.plan.replicas, capture.replicas(), strict=True)
         }
+
+    def keep_per_rank(self, fingerprints: list[replicas.Fingerprints]) -> bool:
+        """Given every rank's, stop splitting what differs. Says whether anything does."""
+        differing = replicas.differing(fingerprints)
+        self._per_rank |= differing
+        return bool(differing)
+
+    @torch.no_grad()
+    def accept_infinities(self) -> None:
+        """Those that the script's own weights hold."""
+        capture = self.capture()
+        self.infinities.accept(
+            (dotted(ref.path), local_part(tensor))
+            for ref, tensor in zip(capture.plan.layout.refs, capture.tensors, strict=True)
+            if ref.role in ("trained", "weight") and tensor.element_size() > 1
+        )
 
     def expected_bytes(self) -> int:
         """This rank's share of a snapshot, allowing for Adam's state where there is none yet."""
         replicated = self._replicated_parameters()
+        stateless = parameters_of(each for each in self.optimizers if not each.state)
         to_come = sum(
-            2
-            * local_part(parameter).nbytes
-            // (self.world_size if id(parameter) in replicated else 1)
-            for optimizer in self.optimizers
-            if not optimizer.state
-            for group in optimizer.param_groups
-            for parameter in group["params"]
+            2 * local_part(parameter).nbytes // (self.world_size if key in replicated else 1)
+            for key, parameter in {id(each): each for each in stateless}.items()
             if parameter.requires_grad
         )
         return self.capture().plan.total_bytes + to_come
@@ -189,6 +204,7 @@ class TrackedState:
     @torch.no_grad()
     def copy_to_host(self) -> SavedState:
         """A private copy, with which this rank alone can undo a warm-up."""
+        self.parts.keep_copies()
         capture = self.capture(alone=True)
         # Through msgpack and back, so that the values have the form that they have when saved.
         values = msgspec.msgpack.encode(Values(capture.objects))
@@ -201,41 +217,20 @@ class TrackedState:
         return saved
 
     @torch.no_grad()
-    def restore(self, saved: SavedState) -> Values:
+    def restore(self, saved: SavedState, hyperparameters: Source = "saved") -> Values:
         own = saved.ranks[self.rank % len(saved.ranks)]
-        if differing := own.values.objects.keys() ^ self._adapters.keys():
+        if differing := (own.values.objects.keys() - {RESERVED, EXTRAS}) ^ self.objects.keys():
             raise StateMismatch(
                 f"the script tracks other objects than were saved: {', '.join(sorted(differing))} "
                 "is on one side only. Track the same names as before, or start a new run"
             )
-        for module in self.modules:
-            module.zero_grad(set_to_none=True)
-        for parameter in self.trained_parameters():
-            parameter.grad = None
-        loader = Loader(saved, own, self.device)
-        for name, adapter in self._adapters.items():
-            # A rank that is new to the job keeps its own random numbers.
-            if name != RESERVED or self.rank < len(saved.ranks):
-                adapter.restore(own.values.objects[name], loader)
+        loader = Loader(saved, own, self.device, self.parts.parameters.named.values())
+        # A rank that is new to the job keeps its own random numbers.
+        self.parts.restore(
+            own.values.objects, loader, hyperparameters, self.rank < len(saved.ranks)
+        )
+        self._per_rank = frozenset(
+            ref.path for each in saved.ranks for ref in each.refs if ref.per_rank
+        )
+        self.infinities.meant |= {name for each in saved.ranks for name in each.values.infinite}
         return own.values
-
-
-def _capture(name: str, adapter: adapters.Adapter, tensors: Tensors) -> Any:
-    try:
-        return adapter.capture(tensors)
-    except RecursionError:
-        raise UnsavableState(f"cannot save {name}: its state_dict() contains itself") from None
-
-
-def _parameter_names(
-    optimizer: Optimizer, modules: dict[str, adapters.ModuleAdapter]
-) -> dict[int, str]:
-    """Names within the model, prefixed with the model's own where there are several."""
-    wanted = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    found: dict[int, tuple[str, str]] = {}
-    for owner, adapter in modules.items():
-        for name, parameter in adapter.named_parameters():
-            if id(parameter) in wanted:
-                found.setdefault(id(parameter), (owner, name))
-    several = len({owner for owner, _ in found.values()}) > 1
-    return {key: f"{owner}.{name}" if several else name for key, (owner, name) in found.items()}

@@ -43,8 +43,13 @@ def losses_of(run: RunState) -> dict[int, float]:
     return {step: loss for step, loss in pairs if math.isfinite(loss)}
 
 
-def compare(undisturbed: RunState, disturbed: RunState) -> Comparison:
-    """Bit for bit. A loss that only one of them has is a difference."""
+def compare(
+    undisturbed: RunState, disturbed: RunState, digests: tuple[str | None, str | None] | None = None
+) -> Comparison:
+    """Bit for bit. A loss that only one of them has is a difference.
+
+    `digests` are of the two final states, and by default those of the last checkpoints.
+    """
     expected, got, result = losses_of(undisturbed), losses_of(disturbed), Comparison()
     steps = sorted(expected.keys() | got.keys())
     result.losses_compared = len(steps)
@@ -52,8 +57,9 @@ def compare(undisturbed: RunState, disturbed: RunState) -> Comparison:
     if first is not None:
         result.first_differing_step = first
         result.expected_loss, result.loss = expected.get(first), got.get(first)
-    if digest_of(undisturbed) is not None:
-        result.digest_matched = digest_of(undisturbed) == digest_of(disturbed)
+    expected_digest, digest = digests or (digest_of(undisturbed), digest_of(disturbed))
+    if expected_digest is not None:
+        result.digest_matched = expected_digest == digest
     if steps or result.digest_matched is not None:
         result.matched = first is None and result.digest_matched is not False
     return result
@@ -83,6 +89,22 @@ def differs_by_itself(difference: Comparison, facts: DrillFacts, on_cuda: bool) 
     )
 
 
+def differs_before_the_fault(facts: DrillFacts) -> Cause:
+    """For a job that repeats itself exactly, as long as nothing of it is saved or undone."""
+    if not facts.warmup:
+        return Cause(
+            "changed_by_saving",
+            "saving the state changes the run, with no fault. Probably a tracked object's "
+            "state_dict() has a side effect, such as drawing a random number",
+        )
+    named = f" ({', '.join(facts.untracked)})" if facts.untracked else ""
+    return Cause(
+        "warmup_side_effect",
+        f"the warm-up changes the run, with no fault: it moves something that is not tracked{named}"
+        ", such as a data iterator or a plain variable. Track that, or keep the warm-up off it",
+    )
+
+
 def differs_after_recovery(
     difference: Comparison, facts: DrillFacts, tracked: bool, ranks: int
 ) -> Cause:
@@ -91,7 +113,7 @@ def differs_after_recovery(
     reordered = facts.ddp and not facts.warmup and ranks > 2
     small = difference.is_rounding or difference.first_differing_step is None
     if reordered and (difference.is_rounding or (small and not facts.untracked)):
-        how = "pass warmup= to job.steps()" if tracked else "use job.track() and warmup="
+        how = "pass warmup= to job.steps()" if tracked else "use job.track()"
         return Cause(
             "ddp_without_warmup",
             "DDP with no warm-up: it regroups its gradients after a process's first step, so a "

@@ -15,7 +15,14 @@ from ftsup.cli.trials.progress import progress_line
 from ftsup.cli.trials.trial import Trial
 from ftsup.protocol import control
 from ftsup.protocol import events as ev
-from ftsup.protocol.drill import DRILL_VARIABLE, FACTS_NAME, GATE_NAME, DrillFacts, DrillOrder
+from ftsup.protocol.drill import (
+    DRILL_VARIABLE,
+    FACTS_NAME,
+    GATE_NAME,
+    DrillFacts,
+    DrillOrder,
+    result_name,
+)
 from ftsup.protocol.errors import FtsupError, UsageError
 from ftsup.protocol.fold import Incident, RunState
 from ftsup.protocol.units import format_duration
@@ -44,6 +51,20 @@ def facts_of(trial: Trial) -> DrillFacts:
         return DrillFacts()
 
 
+def reference_level(reference: Trial) -> int:
+    """The reference run saves nothing, so its log does not show what the script tracks."""
+    return 3 if facts_of(reference).tracks else level_of(reference.state)
+
+
+def result_of(trial: Trial) -> str | None:
+    """A hash of each rank's final models and optimizers, if every rank has left one."""
+    try:
+        ranks = range(trial.state.world_size)
+        return " ".join((trial.run.path / result_name(rank)).read_text() for rank in ranks)
+    except OSError:
+        return None
+
+
 def incident_of(state: RunState, kind: str) -> Incident | None:
     return next((each for each in state.incidents if each.injected == kind), None)
 
@@ -53,7 +74,7 @@ class Runs:
         self._plan, self._folder, self._screen = plan, folder, screen
 
     def undisturbed(self, name: str, on_start: Callable[[Trial], None] | None = None) -> Trial:
-        trial = self._trial(name, {"standby": "off"})
+        trial = self._trial(name, {"standby": "off"}, is_reference=True)
         running_since: float | None = None
         watch_s = _WATCH_S
 
@@ -87,10 +108,10 @@ class Runs:
                 self._follow(trial, steering.steer)
         return trial, steering.gave_up
 
-    def _trial(self, name: str, settings: dict[str, Any]) -> Trial:
+    def _trial(self, name: str, settings: dict[str, Any], is_reference: bool = False) -> Trial:
         run_dir = self._folder / name
         wishes = self._plan.wishes(run_dir, run_dir.absolute() / "script", settings)
-        order = msgspec.json.encode(DrillOrder(self._plan.steps, HOLD_AT)).decode()
+        order = msgspec.json.encode(DrillOrder(self._plan.steps, HOLD_AT, is_reference)).decode()
         return Trial(wishes, {DRILL_VARIABLE: order}, scratch="script")
 
     def _follow(self, trial: Trial, steer: Callable[[ev.Event | None], None]) -> None:
@@ -105,7 +126,7 @@ class Runs:
 
 @contextmanager
 def _tidied(trial: Trial) -> Iterator[None]:
-    """The log has the digest, and a large model's checkpoints would fill the disk."""
+    """A large model's checkpoints would fill the disk."""
     try:
         yield
     finally:

@@ -8,10 +8,18 @@ from ftsup.cli.prepare import Wishes
 from ftsup.cli.screen import Screen
 from ftsup.cli.trials import comparison as comparing
 from ftsup.cli.trials import drill_report as reporting
-from ftsup.cli.trials.comparison import Cause, Comparison, compare, digest_of, losses_of
+from ftsup.cli.trials.comparison import Cause, Comparison, compare, losses_of
 from ftsup.cli.trials.drill_plan import LEAST_STEPS, Exercise, Plan, other_standby
 from ftsup.cli.trials.drill_report import HotStandby, Outcome, Report
-from ftsup.cli.trials.drill_runs import OWN_CHECKPOINTS, Runs, facts_of, incident_of, level_of
+from ftsup.cli.trials.drill_runs import (
+    OWN_CHECKPOINTS,
+    Runs,
+    facts_of,
+    incident_of,
+    level_of,
+    reference_level,
+    result_of,
+)
 from ftsup.cli.trials.trial import UNDISTURBED, Trial, interruptible, new_folder
 from ftsup.protocol.errors import EXIT_FAILED, EXIT_FINISHED, FtsupError, UsageError
 from ftsup.protocol.rundir import RunDir
@@ -46,7 +54,9 @@ class Drill:
         report.faults = [self._try(exercise) for exercise in exercises]
         tried = [each for each in report.faults if each.skipped is None]
         report.ok = bool(tried) and all(each.ok for each in tried)
-        report.notes = list(dict.fromkeys(self._plan.notes))
+        # What limits protection may not show in so few steps.
+        limits = [text for each in self._trials.values() for text in each.state.limits.values()]
+        report.notes = list(dict.fromkeys([*self._plan.notes, *(f"Warning: {t}." for t in limits)]))
         for exercise, outcome in zip(exercises, report.faults, strict=True):
             can_be_hot = report.level == 3 and not plain.config.no_python
             if can_be_hot and outcome.kind == "crash" and outcome.problem is None:
@@ -73,13 +83,13 @@ class Drill:
                 f"the job fails without any injected fault: {failure}\n{detail}"
                 f"see `ftsup logs {shown_path(plain.run)}`"
             )
-        level, done = level_of(state), len(state.step_ends)
+        level, done = reference_level(plain), len(state.step_ends)
         if level > 1 and done < LEAST_STEPS:
             why = OWN_CHECKPOINTS if state.step > done else "give it more"
             raise UsageError(
                 f"the job ran {count(done, 'step')}, and a drill needs {LEAST_STEPS}; {why}"
             )
-        has = {"losses": losses_of(state), "state_digest": digest_of(state)}
+        has = {"losses": losses_of(state), "state_digest": result_of(plain)}
         return Report(
             run_dir=str(self._folder.absolute()),
             level=level,
@@ -100,13 +110,16 @@ class Drill:
             _measure(outcome, trial)
             outcome.problem = gave_up or _problem(outcome, trial)
             if outcome.problem is None:
-                outcome.comparison = compare(self._plain.state, trial.state)
+                outcome.comparison = self._compare(trial)
             if outcome.comparison.matched is False and not exercise.is_extra:
                 outcome.cause = self._explain(outcome, trial)
             outcome.ok = outcome.problem is None and outcome.comparison.matched is not False
         if not exercise.is_extra:
             reporting.show_outcome(outcome, self._screen)
         return outcome
+
+    def _compare(self, trial: Trial) -> Comparison:
+        return compare(self._plain.state, trial.state, (result_of(self._plain), result_of(trial)))
 
     def _explain(self, outcome: Outcome, trial: Trial) -> Cause:
         plain, found = self._plain, outcome.comparison
@@ -115,19 +128,19 @@ class Drill:
         assert incident is not None
         resumed_at = incident.steps_done - (incident.steps_redone or 0)
         first = found.first_differing_step
-        if first is not None and first < resumed_at:
-            return comparing.differs_by_itself(found, facts, on_cuda)
+        is_early = first is not None and first < resumed_at
         # Equal losses before the fault show that a CPU job repeats itself. Otherwise, try it.
-        if on_cuda or first is None or resumed_at <= plain.state.losses.steps[0]:
+        if on_cuda or is_early or first is None or resumed_at <= plain.state.losses.steps[0]:
             if self._repeat is None:
-                again = self._runs.undisturbed(f"{UNDISTURBED}-2")
-                self._repeat = compare(plain.state, again.state)
+                self._repeat = self._compare(self._runs.undisturbed(f"{UNDISTURBED}-2"))
             if self._repeat.matched is False:
                 return comparing.differs_by_itself(self._repeat, facts, on_cuda)
+        if is_early:
+            return comparing.differs_before_the_fault(facts)
         train = plain.config.train
         if outcome.kind == "nan" and train is not None and train.rewarm_steps:
             return Cause("rewarm", "rewarm_steps lowers the rate after a rollback, as it should")
-        tracked = level_of(plain.state) == 3
+        tracked = facts.tracks
         return comparing.differs_after_recovery(found, facts, tracked, plain.state.world_size)
 
     def _try_hot(self, crash: Exercise, usual: Outcome) -> HotStandby:
@@ -177,6 +190,8 @@ def _problem(outcome: Outcome, trial: Trial) -> str | None:
         return "the run ended before it had recovered"
     if outcome.named_rank not in (None, outcome.rank):
         return f"rank {outcome.named_rank} was blamed for it"
+    if outcome.restored_from == "start":
+        return "nothing had been saved by then, so the run began again; try more --drill-steps"
     return None
 
 

@@ -1,0 +1,84 @@
+"""Whatever is trained and however it changes, an interrupted run ends as plain PyTorch's does."""
+
+import os
+import random
+
+import pytest
+
+from ftsup.trainer.runtime.optimizers import OptimizerWatch
+from tests.state import recipes
+from tests.state.recipes import STEPS, Recipe, Script
+from tests.state.saving import save, tracking
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+
+DRAWS = int(os.environ.get("FTSUP_TEST_DRAWS", "120"))
+
+
+def protected(recipe, folder, stops, warm_up):
+    """What a rank does, with a new script after each of `stops`. Also gives the steps saved."""
+    saved, first, losses, saved_steps, notices = None, 0, {}, [], []
+    for number, stop in enumerate([*stops, STEPS]):
+        # A new process draws other weights, so nothing can be right by having been left alone.
+        script = Script(recipe, seed=number if saved else 0)
+        state = tracking(**script.tracked)
+        undo = state.copy_to_host() if warm_up else None
+        if warm_up:
+            script.step(0)
+        if saved or undo:
+            state.restore(saved or undo)
+        state.parts.begin_loop(warm_up)
+        watch = OptimizerWatch(state, lambda: None)
+        try:
+            newest = first
+            for step in range(first, stop):
+                watch.begin_step(skip=False)
+                losses[step] = script.step(step)
+                watch.end_step()
+                if not watch.is_accumulating():
+                    state.capture()
+                    # At most two steps' gradients wait for the optimizer.
+                    if stop < STEPS and step >= stop - 3:
+                        saved, newest = save(folder / f"{number}-{step}", state), step + 1
+        finally:
+            watch.hook.remove()
+        first = newest
+        saved_steps.append(first)
+        notices += state.notices.take()
+    return list(losses.values()), script.result(), saved_steps[:-1], notices
+
+
+def check(recipe, folder, stops, warm_up=False):
+    plain = Script(recipe)
+    expected = [plain.step(step) for step in range(STEPS)], plain.result()
+    losses, result, saved_steps, notices = protected(recipe, folder, stops, warm_up)
+    assert (losses, result) == expected
+    assert notices == []
+    for step, stop in zip(saved_steps, stops, strict=True):
+        assert stop - recipe.every < step <= stop
+
+
+@pytest.mark.parametrize("seed", range(DRAWS))
+def test_a_drawn_run_is_exact(tmp_path, seed):
+    draw, recipe = random.Random(-seed), Recipe.drawn(seed)
+    stops = sorted(draw.sample(range(1, STEPS), draw.randint(1, 2)))
+    print(recipe, stops)
+    check(recipe, tmp_path, stops, warm_up=draw.random() < 0.5)
+
+
+@pytest.mark.parametrize("optimizer", recipes.OPTIMIZERS)
+def test_every_optimizer_is_exact(tmp_path, optimizer):
+    check(Recipe(optimizer=optimizer), tmp_path, [5], warm_up=True)
+
+
+@pytest.mark.parametrize("change", recipes.CHANGES)
+def test_every_change_is_followed_and_can_be_undone(tmp_path, change):
+    """Made in step 0, it is the warm-up's too."""
+    earlier = ((0, "add a buffer"), (0, "prune")) if change.startswith(("drop", "make")) else ()
+    earlier += ((1, "replace the head"),) if change.endswith("head again") else ()
+    for step in (0, 2):
+        recipe = Recipe(
+            "batch norm", "lookahead" if step else "Adam", changes=(*earlier, (step, change))
+        )
+        (folder := tmp_path / str(step)).mkdir()
+        check(recipe, folder, [4, 7], warm_up=True)

@@ -1,0 +1,104 @@
+"""State is split among the ranks only as long as checksums show it to be equal."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+from ftsup.protocol.snapshot import Header
+from ftsup.supervisor.host.memory import OwnedMemory
+from ftsup.trainer.state import replicas, slots
+from ftsup.trainer.state.optimizers import is_from_torch
+from tests.state import recipes
+from tests.state.saving import finish, tracking, write_part
+
+CHECKSUMS = {
+    "host": replicas.host_checksum,
+    "device": lambda tensors: int(replicas.device_checksum(tensors)),
+    "cuda": pytest.param(
+        lambda tensors: replicas.checksum_now([each.cuda() for each in tensors]),
+        marks=pytest.mark.cuda,
+    ),
+}
+
+
+@pytest.mark.parametrize("checksum", CHECKSUMS.values(), ids=CHECKSUMS)
+def test_a_checksum_shows_any_one_change_and_any_swap(monkeypatch, checksum):
+    monkeypatch.setattr(replicas, "_BATCH_WORDS", 8192)
+    torch.manual_seed(0)
+    tensors = [torch.randn(20_000), torch.tensor(1.0), torch.empty(0), torch.randn(7, 3).T]
+    tensors += [torch.randn(6).bfloat16()[1:], torch.randn(3, dtype=torch.complex64)]
+    before = checksum(tensors)
+    assert checksum([each.clone() for each in tensors]) == before
+    for tensor in tensors:
+        for at in {*range(0, tensor.numel(), 997), *range(tensor.numel())[-1:]}:
+            index = torch.unravel_index(torch.tensor(at), tensor.shape)
+            tensor[index] *= -1
+            assert checksum(tensors) != before
+            tensor[index] *= -1
+    for distance in (1, 4096, 8192):
+        swapped = tensors[0].clone()
+        swapped[[0, distance]] = swapped[[distance, 0]]
+        assert checksum([swapped, *tensors[1:]]) != before
+    tensors[0].resize_(30_000)
+
+
+def test_parts_with_different_checksums_are_no_snapshot():
+    memory = OwnedMemory(ranks=2).pages
+    for slot, checksums in enumerate([(5, 5), (6, 7)]):
+        for rank, checksum in enumerate(checksums):
+            memory.set_header(rank, slot, Header(0, slot + 1, 2, 0, 0, 0, rank, checksum))
+    assert [each.step for each in memory.good_snapshots()] == [1]
+    os.close(memory.fd)
+
+
+def replicated(monkeypatch, rank):
+    torch.manual_seed(0)
+    state = tracking(rank, 2, model=(model := nn.Linear(16, 16)))
+    monkeypatch.setattr(state, "_replicated_parameters", lambda: set(map(id, model.parameters())))
+    return model, state
+
+
+@torch.no_grad()
+def test_only_what_differs_is_kept_for_each_rank_and_the_digest_does_not_show_how(
+    monkeypatch, tmp_path
+):
+    def saved(name):
+        return finish(tmp_path / name, [write_part(tmp_path / name, each) for each in states])
+
+    models, states = zip(*(replicated(monkeypatch, rank) for rank in range(2)), strict=True)
+    alike, bias = saved("alike"), models[1].bias.clone()
+    models[1].bias[3] += 1
+    fingerprints = [each.fingerprints() for each in states]
+    assert all([each.keep_per_rank(fingerprints) for each in states])  # noqa: C419
+    apart = saved("apart")
+    assert apart.tensors.keys() - alike.tensors.keys() == {"ftsup.ranks.1.model.bias"}
+    model, state = replicated(monkeypatch, 1)
+    state.restore(apart)
+    assert model.bias.equal(models[1].bias) and list(state.fingerprints()) == [("model", "weight")]
+    models[1].bias.copy_(bias)
+    assert saved("alike again").digest() == alike.digest() != apart.digest()
+
+
+def test_a_snapshot_that_outgrows_free_memory_is_refused_before_it_is_mapped(monkeypatch):
+    memory = OwnedMemory(ranks=1).pages
+    plan = tracking(model=nn.Linear(4096, 2048)).capture().plan
+    monkeypatch.setattr(slots, "available_bytes", lambda: plan.total_bytes)
+    with pytest.raises(OSError, match="too little memory"):
+        slots.Slots(memory, 0, torch.device("cpu")).open(0, plan, 0)
+    os.close(memory.fd)
+
+
+def test_only_torchs_own_update_rules_may_be_copied_behind_the_next_step():
+    class Tuned(torch.optim.AdamW):
+        def _helper(self):
+            pass
+
+    class Sharp(torch.optim.AdamW):
+        def first_step(self):
+            pass
+
+    kinds = [torch.optim.AdamW, Tuned, Sharp, recipes.OddKeys]
+    found = [is_from_torch(kind([nn.Parameter(torch.ones(1))])) for kind in kinds]
+    assert found == [True, True, False, False]

@@ -1,0 +1,212 @@
+"""Gives each tracked object its adapters, and runs them in an order in which each can work."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ftsup.trainer.state import optimizers as optim
+from ftsup.trainer.state.adapters import Adapter, ModuleAdapter
+from ftsup.trainer.state.attributes import AttributeAdapter, Owner
+from ftsup.trainer.state.codec import Tensors, UnsavableState
+from ftsup.trainer.state.ddp import DdpAdapter, WrapperFinder
+from ftsup.trainer.state.gradients import GradientAdapter
+from ftsup.trainer.state.hyperparameters import HyperparameterAdapter, Source
+from ftsup.trainer.state.layout import EXTRAS, RESERVED
+from ftsup.trainer.state.loader import Loader
+from ftsup.trainer.state.notices import Notices
+from ftsup.trainer.state.objects import (
+    DataLoaderAdapter,
+    GeneratorState,
+    GlobalRandomness,
+    StatefulAdapter,
+)
+from ftsup.trainer.state.parameters import Parameters
+from ftsup.trainer.state.structure import StructureAdapter
+
+INNER = (RESERVED, "optimizers")
+
+
+class Assembly:
+    """An object's own state is saved under its name, in the form that plain DCP expects.
+
+    All else that an exact restore needs is an extra. Format 1 has none, so each can do without.
+    """
+
+    def __init__(
+        self, objects: dict[str, Any], device: torch.device, finder: WrapperFinder, notices: Notices
+    ) -> None:
+        self._objects, self._notices = objects, notices
+        models = {
+            name: ModuleAdapter(name, value)
+            for name, value in objects.items()
+            if isinstance(value, nn.Module)
+        }
+        families = {
+            name: optim.family_of(value)
+            for name, value in objects.items()
+            if optim.is_optimizer(value)
+        }
+        self.optimizers = _distinct_optimizers(families)
+        self.families = {name: list(family.values()) for name, family in families.items()}
+        """For each tracked optimizer, itself and all that it wraps."""
+        self.parameters = Parameters(models, self.optimizers)
+
+        self._own: dict[str, Adapter] = dict(models)
+        self._inner: dict[str, optim.InnerOptimizerAdapter] = {}
+        self._attributes: dict[str, AttributeAdapter] = {}
+        self._structures: dict[str, StructureAdapter] = {}
+        self._settings: dict[str, HyperparameterAdapter] = {}
+        for name, value in objects.items():
+            if name in models:
+                attributes = self._add_attributes(name)
+                self._structures[name] = StructureAdapter(models[name], attributes, notices)
+            elif name in families:
+                self._add_optimizer(name, families[name])
+            else:
+                self._add_other(name, value)
+        self._randomness = StatefulAdapter(RESERVED, GlobalRandomness(device))
+        trained = {
+            name: list(filter(optim.has_groups, each)) for name, each in self.families.items()
+        }
+        self.gradients = GradientAdapter(self.parameters, trained)
+        self.ddp = DdpAdapter(finder, self.parameters, self.is_tracked, notices)
+        self._extras: dict[str, dict[str, Any]] = {
+            "optimizers": self._inner,
+            "hyperparameters": self._settings,
+            "attributes": self._attributes,
+            "structure": self._structures,
+            "training": {"gradients": self.gradients, "ddp": self.ddp},
+        }
+
+    def _add_attributes(self, name: str) -> AttributeAdapter:
+        path = (RESERVED, "attributes", name)
+        self._attributes[name] = AttributeAdapter(name, path, self.parameters, self._notices)
+        return self._attributes[name]
+
+    def _add_optimizer(self, name: str, family: dict[str, Any]) -> None:
+        shared = self.parameters, self._notices
+        is_plain = optim.OptimizerAdapter.suits(family[""])
+        if is_plain:
+            self._own[name] = optim.OptimizerAdapter((name,), family[""], *shared)
+        else:
+            self._own[name] = optim.CustomOptimizerAdapter(name, family[""])
+        groups_seen: set[int] = set()
+        for within, optimizer in family.items():
+            label = _label(name, within)
+            if label not in self.optimizers:
+                continue
+            if within or not is_plain:
+                inner = optim.InnerOptimizerAdapter((*INNER, label), optimizer, *shared)
+                self._inner[label], inner.is_optional = inner, not is_plain
+            # A wrapper often shares its groups, whose values must not be scaled twice.
+            if groups_seen.isdisjoint(groups := set(map(id, optimizer.param_groups))):
+                self._settings[label] = HyperparameterAdapter(label, optimizer, self._notices)
+                groups_seen |= groups
+        # torch's own classes keep nothing but caches in their attributes.
+        custom = {
+            within: Owner(each, optim.NOT_STATE)
+            for within, each in family.items()
+            if not type(each).__module__.startswith("torch.")
+        }
+        if custom:
+            self._add_attributes(name).watch(custom)
+
+    def _add_other(self, name: str, value: Any) -> None:
+        if isinstance(value, GeneratorState.KINDS):
+            self._own[name] = StatefulAdapter(name, GeneratorState(value))
+        elif DataLoaderAdapter.suits(value):
+            self._own[name] = DataLoaderAdapter(name, value)
+        else:
+            self._own[name] = StatefulAdapter(name, value)
+        if isinstance(value, LRScheduler):
+            self._settings[name] = HyperparameterAdapter(name, value, self._notices)
+
+    def is_tracked(self, value: object) -> bool:
+        return any(value is each for each in self._objects.values())
+
+    @property
+    def version(self) -> tuple[object, ...]:
+        """Changes when a tensor may have got another role."""
+        trains = [each.requires_grad for each in self.parameters.named.values()]
+        return self.parameters.version, self.ddp.version, trains
+
+    def keep_copies(self) -> None:
+        self.ddp.rearrange_now()
+        self.ddp.keep_copies()
+        for attributes in self._attributes.values():
+            attributes.keep_copies()
+
+    def begin_loop(self, warmed_up: bool) -> None:
+        self._refresh()
+        self.ddp.begin_loop(warmed_up)
+        for attributes in self._attributes.values():
+            attributes.begin_loop()
+
+    def _refresh(self) -> None:
+        self.parameters.refresh()
+        for structure in self._structures.values():
+            structure.refresh()
+
+    def capture(self, tensors: Tensors) -> dict[str, Any]:
+        self._refresh()
+        objects = {name: _capture(name, each, tensors) for name, each in self._own.items()}
+        objects[RESERVED] = self._randomness.capture(tensors)
+        objects[EXTRAS] = {
+            kind: {name: _capture(name, each, tensors) for name, each in adapters.items()}
+            for kind, adapters in self._extras.items()
+        }
+        return objects
+
+    def restore(
+        self, objects: dict[str, Any], loader: Loader, hyperparameters: Source, randomness: bool
+    ) -> None:
+        def restore_extras(kind: str) -> None:
+            for name, adapter in self._extras[kind].items():
+                adapter.restore(extras.get(kind, {}).get(name), loader)
+
+        extras = objects.get(EXTRAS, {})
+        self._refresh()
+        for parameter in self.parameters.named.values():
+            parameter.grad = None
+        restore_extras("structure")
+        self._refresh()
+        for name, adapter in self._own.items():
+            if isinstance(adapter, optim.OptimizerAdapter):
+                adapter.regroup(objects[name])
+        for name, inner in self._inner.items():
+            inner.regroup(extras.get("optimizers", {}).get(name))
+        self._refresh()
+        for name, adapter in self._own.items():
+            adapter.restore(objects[name], loader)
+        for settings in self._settings.values():
+            settings.source = hyperparameters
+        for kind in ("optimizers", "hyperparameters", "attributes", "training"):
+            self._refresh()
+            restore_extras(kind)
+        # Last, since loading another object may draw random numbers.
+        if randomness:
+            self._randomness.restore(objects[RESERVED], loader)
+
+
+def _label(name: str, within: str) -> str:
+    return f"{name}.{within}" if within else name
+
+
+def _distinct_optimizers(families: dict[str, dict[str, Any]]) -> dict[str, Optimizer]:
+    """Each one once. A name that the script gave it comes before its place in a wrapper."""
+    members = [(name, *each) for name, family in families.items() for each in family.items()]
+    found: dict[int, tuple[str, Optimizer]] = {}
+    for name, within, optimizer in sorted(members, key=lambda each: bool(each[1])):
+        if optim.has_groups(optimizer):
+            found.setdefault(id(optimizer), (_label(name, within), optimizer))
+    return dict(found.values())
+
+
+def _capture(name: str, adapter: Adapter, tensors: Tensors) -> Any:
+    try:
+        return adapter.capture(tensors)
+    except RecursionError:
+        raise UnsavableState(f"cannot save {name}: its state_dict() contains itself") from None

@@ -1,0 +1,342 @@
+"""Plain attributes that training has changed, which no state_dict() holds.
+
+A model's `training` flag, a counter, a wrapper's slow weights and a communication hook's error
+feedback are such. One that is still as the script made it is not saved, so a setting that the user
+edits before a resume takes effect.
+"""
+
+import copy
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn.utils.prune import BasePruningMethod
+
+from ftsup.trainer.state.changes import (
+    MAPPINGS,
+    SEQUENCES,
+    Baseline,
+    Members,
+    baseline_of,
+    replace_contents,
+)
+from ftsup.trainer.state.codec import (
+    Reference,
+    StatePath,
+    Tensors,
+    UnsavableState,
+    decode,
+    encode,
+)
+from ftsup.trainer.state.loader import Loader
+from ftsup.trainer.state.notices import BEFORE_LOAD, Notices, some_of
+from ftsup.trainer.state.objects import GeneratorState
+from ftsup.trainer.state.parameters import Parameters
+
+_ABSENT = object()
+_NEVER_SET = Baseline(_ABSENT)
+# A larger tensor that is still part of a graph is an activation, kept for a look at it.
+_ACTIVATION_BYTES = 1 << 20
+# An attribute that grows with every step must not make snapshots ever slower.
+_MOST_ITEMS, _ITEMS_IN_A_TENSOR = 8192, 32
+_MODULE_OWN = frozenset(vars(nn.Module())) - {"training"}
+_HOOKS = [name for name in sorted(_MODULE_OWN) if name.endswith("_hooks")]
+# Both follow from an RNN's parameters, and it renews them by itself.
+_DERIVED = {"_flat_weights", "_flat_weight_refs"}
+
+Changes = dict[str, dict[str, tuple[str, Any]]]
+"""By owner and attribute: how to apply a value, and the value."""
+
+
+class Owner:
+    """An object whose attributes are watched."""
+
+    def __init__(self, value: Any, ignored: Collection[str] = ()) -> None:
+        self.value, self._ignored = value, ignored
+        self.baselines: dict[str, Baseline] = {}
+
+    def tables(self) -> list[Any] | None:
+        """Live collections that hold all the attributes, if there are such."""
+        return None
+
+    def read(self) -> dict[str, Any]:
+        slots = [name for kind in type(self.value).__mro__ for name in _slots_of(kind)]
+        found = {name: getattr(self.value, name) for name in slots if hasattr(self.value, name)}
+        found |= getattr(self.value, "__dict__", {})
+        return {name: value for name, value in found.items() if name not in self._ignored}
+
+    def write(self, name: str, value: Any) -> None:
+        if value is not _ABSENT:
+            object.__setattr__(self.value, name, value)
+        elif name in self.read():
+            object.__delattr__(self.value, name)
+
+    def is_state(self, name: str, value: Any) -> bool:
+        in_a_graph = isinstance(value, torch.Tensor) and value.grad_fn is not None
+        return not in_a_graph or value.nbytes <= _ACTIVATION_BYTES
+
+    def changed(self) -> dict[str, Any]:
+        now = dict.fromkeys(self.baselines, _ABSENT) | self.read()
+        return {
+            name: value
+            for name, value in now.items()
+            if not self.baselines.get(name, _NEVER_SET).matches(value)
+            and self.is_state(name, value)
+        }
+
+
+def _slots_of(kind: type) -> list[str]:
+    slots = vars(kind).get("__slots__", ())
+    return [name for name in ([slots] if isinstance(slots, str) else slots) if name[:2] != "__"]
+
+
+class ModuleOwner(Owner):
+    """Non-persistent buffers count as attributes. So do hooks, though they can never be saved."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._class = type(module)
+
+    def tables(self) -> list[Any] | None:
+        module = self.value
+        tables = vars(module), module._buffers, module._forward_hooks, module._forward_pre_hooks
+        return [table.values() for table in tables]
+
+    def read(self) -> dict[str, Any]:
+        module, own = self.value, vars(self.value)
+        found = {name: own[name] for name in own if name not in _MODULE_OWN}
+        for name in module._non_persistent_buffers_set & module._buffers.keys():
+            found[name] = module._buffers[name]
+        hooks = [hook for name in _HOOKS for hook in own[name].values()]
+        if hooks := [hook for hook in hooks if not isinstance(hook, BasePruningMethod)]:
+            found["(hooks)"] = tuple(hooks)
+        if type(module) is not self._class:
+            found["(class)"] = type(module)
+        return {name: value for name, value in found.items() if name not in _DERIVED}
+
+    def write(self, name: str, value: Any) -> None:
+        if name in self.value._non_persistent_buffers_set and name in self.value._buffers:
+            self.value._buffers[name] = None if value is _ABSENT else value
+        elif value is _ABSENT:
+            vars(self.value).pop(name, None)
+        else:
+            vars(self.value)[name] = value
+
+    def is_state(self, name: str, value: Any) -> bool:
+        # The next round of pruning ranks the masked weights of the latest forward pass.
+        return f"{name}_orig" in self.value._parameters or super().is_state(name, value)
+
+
+class AttributeAdapter:
+    """The attributes of one tracked object and its parts, all of them or none.
+
+    A flag that says "set up" must not come back without the hook or handle that it stands for.
+    """
+
+    def __init__(
+        self, name: str, path: StatePath, parameters: Parameters, notices: Notices
+    ) -> None:
+        self._name, self._path = name, path
+        self._parameters, self._notices = parameters, notices
+        self._owners: dict[str, Owner] = {}
+        self._members = Members()
+        self._busy: list[str] | None = None
+        """The owners that have to be read even if `_members` sees no change."""
+        self._looping = False
+        self._first_step: dict[tuple[str, str], Baseline] | None = None
+        self.is_complete = True
+        """Whether the latest capture holds all that had changed."""
+
+    def watch(self, owners: dict[str, Owner], are_new: bool = False) -> None:
+        """All of a new owner's attributes count as changed. It replaces the earlier new ones."""
+        if are_new:
+            self._owners = {key: each for key, each in self._owners.items() if each.baselines}
+        else:
+            for owner in owners.values():
+                self._accept(owner, owner.read())
+        self._owners |= owners
+        tables = [table for each in self._owners.values() for table in each.tables() or ()]
+        self._members, self._busy = Members(tables), None
+
+    def _accept(self, owner: Owner, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            owner.baselines[name] = baseline_of(value, self._parameters.names)
+
+    def _changed(self) -> list[tuple[str, str, Any]]:
+        if self._members.have_changed() or self._busy is None:
+            self._busy = list(self._owners)
+        found, busy = [], []
+        for label in self._busy:
+            owner = self._owners[label]
+            changed = owner.changed()
+            found += [(label, name, value) for name, value in changed.items()]
+            can_mutate = any(each.can_mutate for each in owner.baselines.values())
+            if changed or can_mutate or owner.tables() is None:
+                busy.append(label)
+        self._busy = busy
+        return found
+
+    def keep_copies(self) -> None:
+        """Before a warm-up, so that the next restore can undo what it does in place."""
+        for owner in self._owners.values():
+            for baseline in owner.baselines.values():
+                baseline.keep_copy()
+
+    def begin_loop(self) -> None:
+        """What the script has set up by now, it sets up at every start."""
+        self._looping = True
+        for label, name, value in self._changed():
+            if self._owners[label].baselines and self._encode(label, name, value, {}) is None:
+                self._accept(self._owners[label], {name: value})
+
+    def capture(self, tensors: Tensors) -> Any:
+        changed = self._changed()
+        found: Tensors = {}
+        encoded = {(at, name): self._encode(at, name, value, found) for at, name, value in changed}
+        unsavable = [key for key, data in encoded.items() if data is None]
+        self.is_complete = not unsavable
+        if self._looping and self._first_step is None:
+            marks = self._parameters.names
+            self._first_step = {(at, name): baseline_of(new, marks) for at, name, new in changed}
+        if unsavable and not self._notices.has_before_load:
+            self._warn(changed, unsavable)
+            encoded = {key: data for key, data in encoded.items() if key[1] == "training"}
+        else:
+            tensors.update(found)
+        return [[*key, *data] for key, data in encoded.items() if data is not None] or None
+
+    def _warn(self, changed: list[tuple[str, str, Any]], unsavable: list[tuple[str, str]]) -> None:
+        # What a process's first step sets up, the next process's first step sets up again.
+        later = [
+            (label, name)
+            for label, name, value in changed
+            if self._first_step is not None
+            and name != "training"
+            and not self._first_step.get((label, name), _NEVER_SET).matches(value)
+        ]
+        if later:
+            names, causes = (some_of(map(self._full_name, keys)) for keys in (later, unsavable))
+            why = "" if names == causes else f", because {causes} cannot be saved"
+            self._notices.add(
+                f"attributes of {self._name}",
+                f"the script has changed {names}, which a restart would not bring back{why}. If "
+                f"training depends on it, keep it in a tensor or a number, or {BEFORE_LOAD}",
+            )
+
+    def _full_name(self, key: tuple[str, str]) -> str:
+        name = ".".join(filter(None, (self._name, key[0].lstrip("+"), key[1])))
+        return name.replace(".(", " (")
+
+    def _encode(self, label: str, name: str, value: Any, tensors: Tensors) -> list[Any] | None:
+        """None for a value that cannot be saved."""
+        if name.startswith("("):
+            return None
+        if value is _ABSENT:
+            return ["delete", None]
+        in_place = value is self._owners[label].baselines.get(name, _NEVER_SET).value
+        how = "update" if in_place else "set"
+        found: Tensors = {}
+        try:
+            if in_place and isinstance(value, GeneratorState.KINDS):
+                how, value = "seed", GeneratorState(value).state_dict()
+            data = encode(self._portable(value), (*self._path, label, name), found)
+        except (UnsavableState, RecursionError):
+            return None
+        tensors.update(found)
+        return [how, data]
+
+    def _portable(self, value: Any) -> Any:
+        """With parameters named, not copied. Raises for what would come back as another type."""
+        names = self._parameters.names
+        left = _MOST_ITEMS + 4 * _ITEMS_IN_A_TENSOR * len(names)
+
+        def visit(item: Any) -> Any:
+            nonlocal left
+            kind = type(item)
+            left -= _ITEMS_IN_A_TENSOR if isinstance(item, torch.Tensor) else 1
+            if left < 0:
+                raise UnsavableState("too large")
+            if id(item) in names:
+                return Reference((names[id(item)],))
+            if kind in MAPPINGS:
+                pairs = {visit(key): visit(each) for key, each in item.items()}
+                replace_contents(item := copy.copy(item), pairs)
+            elif kind in SEQUENCES:
+                bound = getattr(item, "maxlen", None)
+                item = kind(map(visit, item), *([bound] if bound else []))
+            elif hasattr(kind, "keys") or (isinstance(item, torch.Tensor) and not _is_plain(item)):
+                raise UnsavableState(kind.__name__)
+            return item
+
+        return visit(value)
+
+    def restore(self, data: Any, loader: Loader) -> None:
+        self.apply(self.load(data, loader))
+
+    def load(self, data: Any, loader: Loader) -> Changes:
+        def tensor(path: StatePath) -> torch.Tensor:
+            return self._parameters.named[str(path[0])] if len(path) == 1 else loader.create(path)
+
+        changes: Changes = {}
+        for label, name, how, value in data or ():
+            changes.setdefault(label, {})[name] = how, decode(value, tensor)
+        return changes
+
+    def apply(self, changes: Changes) -> None:
+        self._undo()
+        for label in changes.keys() & self._owners.keys():
+            owner = self._owners[label]
+            now = owner.read()
+            for name, (how, value) in changes[label].items():
+                owner.write(name, _APPLY[how](now.get(name), value))
+        self._busy = None
+
+    def _undo(self) -> None:
+        """Back to what the script gave, after a warm-up."""
+        changed = [each for each in self._changed() if self._owners[each[0]].baselines]
+        stays = {(at, name) for at, name, new in changed if not self._encode(at, name, new, {})}
+        for label, name, value in changed:
+            owner = self._owners[label]
+            is_flag = type(value) is bool and name != "training"
+            if (label, name) in stays or (stays and is_flag):
+                self._accept(owner, {name: value})
+            else:
+                owner.write(name, owner.baselines.get(name, _NEVER_SET).put_back())
+        for owner in self._owners.values():
+            for baseline in owner.baselines.values():
+                baseline.drop_copy()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    if isinstance(tensor, DTensor):
+        return not any(placement.is_partial() for placement in tensor.placements)
+    dense = tensor.layout in (torch.strided, torch.sparse_coo)
+    odd = tensor.is_meta or tensor.is_quantized or tensor.is_nested
+    trains = tensor.requires_grad and tensor.is_leaf
+    return type(tensor) is torch.Tensor and dense and not odd and not trains
+
+
+def _update(old: Any, new: Any) -> Any:
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        if (old.shape, old.dtype, old.layout) != (new.shape, new.dtype, new.layout):
+            return new
+        return old.copy_(new)
+    if type(old) is type(new) and hasattr(old, "clear"):
+        replace_contents(old, new)
+        return old
+    return new
+
+
+def _seed(generator: Any, state: Any) -> Any:
+    GeneratorState(generator).load_state_dict(state)
+    return generator
+
+
+_APPLY: dict[str, Callable[[Any, Any], Any]] = {
+    "set": lambda old, new: new,
+    "delete": lambda old, new: _ABSENT,
+    "update": _update,
+    "seed": _seed,
+}

@@ -1,0 +1,195 @@
+"""Cheap ways to tell whether Python objects have changed since an earlier look."""
+
+import copy
+import gc
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterable
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+
+from ftsup.trainer.state.objects import GeneratorState
+
+MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
+SEQUENCES = (list, tuple, set, frozenset, deque)
+_SCALARS = (bool, int, float, str, bytes)
+_MOST_ITEMS, _MOST_DEPTH = 4096, 4
+_SMALL_BYTES = 16 << 10
+
+
+class Members:
+    """Which objects some live collections hold. A look costs nanoseconds for each."""
+
+    def __init__(self, collections: Iterable[Iterable[Any]] = ()) -> None:
+        self._collections = list(collections)
+        self._seen = list(chain.from_iterable(self._collections))
+
+    def have_changed(self) -> bool:
+        """Since the last look."""
+        seen, self._seen = self._seen, list(chain.from_iterable(self._collections))
+        return not identical(seen, self._seen)
+
+
+def identical(one: Collection[Any], other: Collection[Any]) -> bool:
+    return len(one) == len(other) and all(map(is_, one, other))
+
+
+def instances_of(kinds: tuple[type, ...]) -> list[Any]:
+    """All in this process. By `type`, since `isinstance` would wake lazy proxies."""
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+
+
+class Baseline:
+    """A value as it was. This class serves for those that change only by being replaced."""
+
+    can_mutate = False
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def matches(self, value: Any) -> bool:
+        kind = type(value)
+        return value is self.value or (
+            kind is type(self.value) and kind in _SCALARS and value == self.value
+        )
+
+    def keep_copy(self) -> None:
+        """Make `put_back` work for a large value too, until `drop_copy`."""
+
+    def drop_copy(self) -> None:
+        pass
+
+    def put_back(self) -> Any:
+        """Undo what has been done to the value in place, and return it."""
+        return self.value
+
+
+def baseline_of(value: Any, saved_elsewhere: Collection[int], depth: int = 0) -> Baseline:
+    """`saved_elsewhere` has the ids of tensors whose contents are of no interest here."""
+    kind = type(value)
+    if kind in MAPPINGS + SEQUENCES and depth < _MOST_DEPTH:
+        return _Container(value, saved_elsewhere, depth)
+    if kind is np.ndarray and value.nbytes <= _SMALL_BYTES and not value.dtype.hasobject:
+        return _Array(value)
+    if issubclass(kind, GeneratorState.KINDS):
+        return _Generator(value)
+    if issubclass(kind, torch.Tensor) and id(value) not in saved_elsewhere:
+        return Baseline(value) if value.is_inference() or value.is_meta else _Tensor(value)
+    return Baseline(value)
+
+
+class _Tensor(Baseline):
+    can_mutate = True
+
+    def __init__(self, value: torch.Tensor) -> None:
+        super().__init__(value)
+        self._version = value._version
+        # A write through `.data` leaves the version as it is. Comparing on a GPU would wait for it.
+        plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+        self._compared = plain and value.nbytes <= _SMALL_BYTES
+        self._copy = value.detach().clone() if self._compared else None
+
+    def matches(self, value: Any) -> bool:
+        if value is not self.value:
+            return False
+        if self._compared and self._copy is not None:
+            return value.dtype == self._copy.dtype and torch.equal(value, self._copy)
+        return bool(value._version == self._version)
+
+    def keep_copy(self) -> None:
+        if self._copy is None and type(self.value) is torch.Tensor:
+            self._copy = self.value.detach().to("cpu", copy=True)
+
+    def put_back(self) -> Any:
+        if self._copy is not None:
+            if (self.value.shape, self.value.dtype) != (self._copy.shape, self._copy.dtype):
+                self.value.data = self._copy.to(self.value.device, copy=True)
+            elif not self.matches(self.value):
+                self.value.copy_(self._copy)
+            self._version = self.value._version
+        return self.value
+
+    def drop_copy(self) -> None:
+        if not self._compared:
+            self._copy = None
+
+
+class _Array(Baseline):
+    can_mutate = True
+
+    def __init__(self, value: np.ndarray[Any, Any]) -> None:
+        super().__init__(value)
+        self._copy = value.copy()
+
+    def matches(self, value: Any) -> bool:
+        return value is self.value and value.tobytes() == self._copy.tobytes()
+
+    def put_back(self) -> Any:
+        if not self.matches(self.value):
+            self.value[...] = self._copy
+        return self.value
+
+
+class _Generator(Baseline):
+    """Taken to be always in use, as comparing its state costs as much as saving it."""
+
+    can_mutate = True
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._state = GeneratorState(value).state_dict()
+
+    def matches(self, value: Any) -> bool:
+        return False
+
+    def put_back(self) -> Any:
+        GeneratorState(self.value).load_state_dict(self._state)
+        return self.value
+
+
+class _Container(Baseline):
+    def __init__(self, value: Any, saved_elsewhere: Collection[int], depth: int) -> None:
+        super().__init__(value)
+        self._copy = copy.copy(value)
+        items = _items(value) if len(value) <= _MOST_ITEMS else []
+        self._items = [baseline_of(item, saved_elsewhere, depth + 1) for item in items]
+        self._mutable = [item for item in self._items if item.can_mutate]
+        self.can_mutate = bool(self._mutable) or not isinstance(value, tuple | frozenset)
+
+    def matches(self, value: Any) -> bool:
+        if type(value) is not type(self.value) or len(value) != len(self._copy):
+            return False
+        if len(value) > _MOST_ITEMS:
+            return value is self.value
+        return all(old.matches(new) for old, new in zip(self._items, _items(value), strict=True))
+
+    def keep_copy(self) -> None:
+        for item in self._mutable:
+            item.keep_copy()
+
+    def drop_copy(self) -> None:
+        for item in self._mutable:
+            item.drop_copy()
+
+    def put_back(self) -> Any:
+        for item in self._mutable:
+            item.put_back()
+        if not isinstance(self.value, tuple | frozenset):
+            replace_contents(self.value, self._copy)
+        return self.value
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return chain(container, container.values()) if isinstance(container, dict) else container
+
+
+def replace_contents(container: Any, contents: Any) -> None:
+    """In place, since the script may hold the list, dict, set or deque under another name too."""
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(contents)
+    else:
+        container.extend(contents)

@@ -1,0 +1,365 @@
+"""How optimizers, and the optimizers inside wrappers, give up their state and take it back.
+
+They are read directly rather than through `state_dict()`. That is many times faster, and it avoids
+what `load_state_dict` does: aliasing the source, and casting the state to the parameter's type.
+"""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ftsup.trainer.state.changes import Members, identical, replace_contents
+from ftsup.trainer.state.codec import StatePath, Tensors, UnsavableState, decode, dotted, encode
+from ftsup.trainer.state.loader import Loader
+from ftsup.trainer.state.notices import BEFORE_LOAD, Notices
+from ftsup.trainer.state.objects import StatefulAdapter
+from ftsup.trainer.state.parameters import Parameters, parameters_of, place_name
+from ftsup.trainer.state.saved import StateMismatch
+
+_HOOKS = [
+    f"_optimizer_{event}_{when}_hooks"
+    for event in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+]
+NOT_STATE = frozenset(
+    {"state", "param_groups", "defaults", "step", "_opt_called", "_zero_grad_profile_name", *_HOOKS}
+    | {"_warned_capturable_if_run_uncaptured"}
+)
+"""Attributes that are saved otherwise, or that torch sets for its own bookkeeping."""
+
+
+def is_optimizer(value: object) -> bool:
+    """Many a wrapper is no `Optimizer` by its class."""
+    if isinstance(value, Optimizer):
+        return True
+    return not isinstance(value, torch.nn.Module) and hasattr(value, "zero_grad")
+
+
+def local_optimizer(value: object) -> Optimizer | None:
+    """Where a ZeroRedundancyOptimizer keeps this rank's share of the state."""
+    inner = getattr(value, "optim", None) if hasattr(value, "consolidate_state_dict") else None
+    return inner if isinstance(inner, Optimizer) else None
+
+
+def family_of(optimizer: Any) -> dict[str, Any]:
+    """The optimizer itself, under "", and those that it wraps, by their attributes."""
+    family = {"": optimizer}
+    for prefix in (pending := [""]):
+        for name, value in getattr(family[prefix], "__dict__", {}).items():
+            if type(value) in (list, tuple, dict) and name not in NOT_STATE:
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                parts = {f"{name}.{key}": item for key, item in items}
+            else:
+                parts = {name: value}
+            for label, part in parts.items():
+                if isinstance(part, Optimizer) and not any(part is old for old in family.values()):
+                    pending.append(f"{prefix}.{label}".lstrip("."))
+                    family[pending[-1]] = part
+    return family
+
+
+def has_groups(optimizer: Any) -> bool:
+    """False for a wrapper that only passes another's groups and state on."""
+    return isinstance(optimizer, Optimizer) and "param_groups" in vars(optimizer)
+
+
+def is_from_torch(optimizer: Any) -> bool:
+    """Whether it changes parameters only in `step()`, by one of torch's own rules."""
+    return isinstance(optimizer, Optimizer) and all(
+        kind.__module__.startswith(("torch.", "builtins", "abc"))
+        or all(name.startswith("_") for name in vars(kind) if name not in _inherited_step(kind))
+        for kind in type(optimizer).__mro__
+    )
+
+
+def _inherited_step(kind: type) -> tuple[str, ...]:
+    # torch puts a wrapped `step` into each class that it sees.
+    origin = getattr(vars(kind).get("step"), "__module__", "")
+    return ("step",) if origin.startswith("torch.") else ()
+
+
+class OptimizerAdapter:
+    """Keyed by parameter name, as `torch.distributed.checkpoint.state_dict` does it."""
+
+    def __init__(
+        self, path: StatePath, optimizer: Optimizer, parameters: Parameters, notices: Notices
+    ) -> None:
+        self.optimizer, self._path = optimizer, path
+        self._parameters, self._notices = parameters, notices
+        self._first_groups = [(group, dict(group)) for group in optimizer.param_groups]
+        self._first_members = [list(group["params"]) for group in optimizer.param_groups]
+        self._version = -1
+        self._groups: list[dict[str, torch.Tensor]] = []
+        self._model: str | None = None
+        """The one model that has all its parameters. If none has, names begin with a model's."""
+        self._regrouped = False
+        self._once_in_models: dict[int, torch.Tensor] = {}
+        self._outside: dict[str, str | None] = {}
+        """Parameters of no model, with the name that each had at the start. None for one that
+        training added to a model and took out again."""
+        self._scanned: tuple[object, Members] | None = None
+        self._tensors: Tensors = {}
+        self._values: dict[str, dict[Any, Any]] = {}
+        self._more: dict[str, Any] = {}
+
+    @staticmethod
+    def suits(optimizer: Any) -> bool:
+        """False for optimizers whose own state_dict() may hold more than `state` and the groups."""
+        kind = type(optimizer)
+        return local_optimizer(optimizer) is not None or (
+            has_groups(optimizer)
+            and kind.state_dict is Optimizer.state_dict
+            and kind.load_state_dict is Optimizer.load_state_dict
+            and not getattr(optimizer, "_optimizer_state_dict_post_hooks", None)
+        )
+
+    def _name_groups(self) -> None:
+        if self._version == self._parameters.version:
+            return
+        self._version, self._scanned = self._parameters.version, None
+        groups, in_models = self.optimizer.param_groups, self._parameters.in_models
+        places = [in_models.get(id(each)) for each in parameters_of([self.optimizer])]
+        models = {found[0][0] for found in places if found}
+        self._model = models.pop() if len(models) == 1 else None
+
+        def name(parameter: torch.Tensor) -> str | None:
+            if id(parameter) not in in_models:
+                return None
+            model, within = in_models[id(parameter)][0]
+            return within if self._model else f"{model}.{within}"
+
+        self._groups = [
+            {name(each) or place_name(number, at): each for at, each in enumerate(group["params"])}
+            for number, group in enumerate(groups)
+        ]
+        self._regrouped = len(groups) != len(self._first_members) or not all(
+            identical(group["params"], first)
+            for group, first in zip(groups, self._first_members, strict=True)
+        )
+        self._name_those_outside_models()
+
+    def _name_those_outside_models(self) -> None:
+        """A restore has to find each again, wherever in the groups it has come to lie."""
+        first, in_models = self._parameters.first_names, self._parameters.in_models
+        self._outside, strangers = {}, False
+        for name, each in (entry for named in self._groups for entry in named.items()):
+            if id(each) in in_models:
+                self._once_in_models[id(each)] = each
+            elif id(each) in first or id(each) in self._once_in_models:
+                self._outside[name] = first.get(id(each))
+            else:
+                strangers = True
+        if strangers and not self._notices.has_before_load:
+            self._notices.add(
+                f"parameters of {self._label}",
+                f"the script has given {self._label} a parameter that belongs to no tracked model, "
+                f"so no restart could find it. Track a module that holds it, or {BEFORE_LOAD}",
+            )
+
+    @property
+    def _label(self) -> str:
+        return dotted(self._path[2:] or self._path)
+
+    def _scan(self) -> None:
+        """Sort the state into tensors and the rest. It holds until an entry is replaced."""
+        state = self.optimizer.state
+        if self._scanned and self._scanned[0] is state and not self._scanned[1].have_changed():
+            return
+        self._tensors, self._values = {}, {}
+        named = {name: each for group in self._groups for name, each in group.items()}
+        odd: dict[str, Any] = {}
+        tables: list[Any] = [state, state.values()]
+        for name, parameter in named.items():
+            if id(parameter) not in self._parameters.in_models:
+                self._tensors[*self._path, "parameters", name] = parameter
+            # A parameter that never got a gradient has no state.
+            entry = state.get(parameter, {})
+            if not isinstance(entry, dict):
+                odd[name] = entry
+                continue
+            tables += (entry, entry.values())
+            for key, value in entry.items():
+                if (
+                    type(key) in (str, int)
+                    and isinstance(value, torch.Tensor)
+                    and not value.is_sparse
+                ):
+                    self._tensors[*self._path, "state", name, key] = value
+                else:
+                    self._values.setdefault(name, {})[key] = value
+        # The state of a parameter that has left the groups has no effect.
+        shared = {key: each for key, each in state.items() if not isinstance(key, torch.Tensor)}
+        more = {"whole_state": odd, "shared_state": shared}
+        self._more = {key: value for key, value in more.items() if value}
+        self._scanned = state, Members(tables)
+
+    def capture(self, tensors: Tensors) -> Any:
+        self._name_groups()
+        self._scan()
+        tensors.update(self._tensors)
+        groups = [
+            {**group, "params": list(named)}
+            for group, named in zip(self.optimizer.param_groups, self._groups, strict=True)
+        ]
+        saved: dict[str, Any] = {"state": self._values, "param_groups": groups, **self._more}
+        if self._regrouped:
+            saved |= {"regrouped": self._model or "", "outside": self._outside}
+        return encode(saved, self._path, tensors)
+
+    def regroup(self, data: Any) -> None:
+        """Give the optimizer the saved groups. This comes before any optimizer's `restore`."""
+        if data is None:
+            return
+        saved, groups = decode(data, lambda _: None), self.optimizer.param_groups
+        wanted = self._first_members
+        if "regrouped" in saved:
+            wanted = [
+                [self._find(saved, name, number, at) for at, name in enumerate(group["params"])]
+                for number, group in enumerate(saved["param_groups"])
+            ]
+        if len(groups) == len(wanted) and all(
+            identical(group["params"], members)
+            for group, members in zip(groups, wanted, strict=True)
+        ):
+            return
+        del groups[len(wanted) :]
+        for group, members in zip(groups, wanted, strict=False):
+            group["params"][:] = members
+        for members in wanted[len(groups) :]:
+            count = len(groups)
+            # A wrapper or a ZeroRedundancyOptimizer has more to do than to extend the list.
+            self.optimizer.add_param_group({"params": self._named_if_need_be(members)})
+            if len(groups) == count:
+                groups.append({"params": list(members)})
+        if local_optimizer(self.optimizer) is not None:
+            self.optimizer._clear_cache()  # type: ignore[attr-defined]
+
+    def _named_if_need_be(self, members: list[torch.Tensor]) -> list[Any]:
+        """torch wants names for all groups or none. The saved names will replace these."""
+        has_names = any("param_names" in group for group in self.optimizer.param_groups)
+        return [(str(at), each) if has_names else each for at, each in enumerate(members)]
+
+    def _find(self, saved: dict[str, Any], name: str, number: int, at: int) -> torch.Tensor:
+        model = saved["regrouped"]
+        if first_name := saved["outside"].get(name):
+            if first_name in self._parameters.first:
+                return self._parameters.first[first_name]
+        elif name == place_name(number, at):
+            groups = self.optimizer.param_groups
+            live: list[torch.Tensor] = groups[number]["params"][at:] if number < len(groups) else []
+            live = [each for each in live[:1] if id(each) not in self._parameters.in_models]
+            if name in saved["outside"] and not live:
+                live = [torch.nn.Parameter(torch.empty(0), requires_grad=False)]
+            if live:
+                self._once_in_models[id(live[0])] = live[0]
+                return live[0]
+        elif (full_name := f"{model}.{name}" if model else name) in self._parameters.named:
+            return self._parameters.named[full_name]
+        raise StateMismatch(
+            f"{self._label} was saved with a parameter {name}, which the script does not have. If "
+            f"training added it, {BEFORE_LOAD}; otherwise undo the edit, or start a new run"
+        )
+
+    def restore(self, data: Any, loader: Loader) -> None:
+        if data is None:
+            return
+        self._name_groups()
+        state, depth = self.optimizer.state, len(self._path)
+        parameters = {name: each for named in self._groups for name, each in named.items()}
+
+        def nested(path: StatePath) -> torch.Tensor:
+            return loader.create(path, like=parameters.get(str(path[depth + 1])))
+
+        saved = decode(data, nested)
+        if [group["params"] for group in saved["param_groups"]] != [list(g) for g in self._groups]:
+            raise StateMismatch(
+                f"{self._label} has other parameters or groups than the optimizer that was saved. "
+                "Undo the change, or start a new run"
+            )
+        # Tensors that a warm-up left are filled in place, so restoring needs no more memory.
+        leftovers = {key: dict(each) for key, each in state.items() if isinstance(each, dict)}
+        spare = _distinct_tensors(leftovers, parameters)
+        state.clear()
+        for path in loader.paths(*self._path):
+            kind, *rest = path[depth:]
+            if kind == "parameters" and self._outside.get(str(rest[0]), "") is None:
+                parameters[str(rest[0])].data = loader.create(path)
+            elif kind == "parameters":
+                loader.fill(path, parameters[str(rest[0])])
+            elif kind == "state" and len(rest) == 2:
+                parameter, key = parameters[str(rest[0])], rest[1]
+                reuse = leftovers.get(parameter, {}).pop(key, None)
+                reuse = reuse if spare.pop(id(reuse), False) else None
+                tensor = loader.create(path, like=parameter, reuse=reuse)
+                state.setdefault(parameter, {})[key] = tensor
+        for name, values in saved["state"].items():
+            state.setdefault(parameters[name], {}).update(values)
+        state.update(
+            {parameters[name]: each for name, each in saved.get("whole_state", {}).items()}
+        )
+        state.update(saved.get("shared_state", {}))
+        self._restore_groups(saved["param_groups"])
+
+    def _restore_groups(self, saved: list[dict[str, Any]]) -> None:
+        given = {id(group): first for group, first in self._first_groups}
+        for group, values in zip(self.optimizer.param_groups, saved, strict=True):
+            # A key that the script gives and the saved group lacks is one that a newer torch has.
+            for key in group.keys() - values.keys() - given.get(id(group), {}).keys():
+                del group[key]
+            del values["params"]
+            for key, value in values.items():
+                old = group.get(key)
+                if isinstance(old, torch.Tensor) and getattr(value, "shape", None) == old.shape:
+                    old.copy_(value)
+                else:
+                    group[key] = value
+
+
+def _distinct_tensors(
+    state: dict[Any, dict[Any, Any]], parameters: dict[str, torch.Tensor]
+) -> dict[int, bool]:
+    """By id, whether a tensor can be overwritten: an optimizer may keep a view of a parameter."""
+    taken = {each.data_ptr() for each in parameters.values()} - {0}
+    values = [value for entry in state.values() for value in entry.values()]
+    dense = [each for each in values if isinstance(each, torch.Tensor) and not each.is_sparse]
+    return {id(each): each.data_ptr() not in taken for each in dense}
+
+
+class InnerOptimizerAdapter(OptimizerAdapter):
+    """Beside a state_dict() of the user's, which may leave this state out or lose bits of it."""
+
+    is_optional = False
+    """That state_dict() is then relied on for state that cannot be read directly."""
+
+    def capture(self, tensors: Tensors) -> Any:
+        found: Tensors = {}
+        try:
+            data = super().capture(found)
+        except UnsavableState:
+            if not self.is_optional:
+                raise
+            return None
+        tensors.update(found)
+        return data
+
+
+class CustomOptimizerAdapter(StatefulAdapter):
+    """An optimizer or wrapper with a state_dict() of its own."""
+
+    def restore(self, data: Any, loader: Loader) -> None:
+        # torch's load_state_dict makes new groups and state, while wrappers hold the old ones.
+        family = [vars(each) for each in family_of(self.stateful).values() if has_groups(each)]
+        before = [
+            (own["param_groups"], list(own["param_groups"]), own.get("state")) for own in family
+        ]
+        super().restore(data, loader)
+        for own, (groups, members, state) in zip(family, before, strict=True):
+            if len(own["param_groups"]) == len(members):
+                for old, new in zip(members, own["param_groups"], strict=True):
+                    if old is not new:
+                        replace_contents(old, {**new, "params": old["params"]})
+                groups[:], own["param_groups"] = members, groups
+            if state is not None and own["state"] is not state:
+                replace_contents(state, own["state"])
+                own["state"] = state

@@ -1,0 +1,239 @@
+"""How a model's tree of modules, parameters and buffers differs from the one that the script built.
+
+A restore repeats those changes before it loads any value. A difference that training did not make
+is an edit of the script, which the load then refuses.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from ftsup.trainer.state.adapters import ModuleAdapter, wrapped_by
+from ftsup.trainer.state.attributes import AttributeAdapter, ModuleOwner, Owner
+from ftsup.trainer.state.codec import Tensors
+from ftsup.trainer.state.loader import Loader
+from ftsup.trainer.state.notices import BEFORE_LOAD, Notices, some_of
+from ftsup.trainer.state.saved import StateMismatch
+
+_NEW = "+"
+"""Begins the label of a module or parameter that the script did not have at its start. A label is
+otherwise the name that it had then."""
+
+
+class _Node(msgspec.Struct):
+    """One module's members, as pairs of a name and a label."""
+
+    new_class: str | None
+    parameters: list[tuple[str, str | None]]
+    buffers: list[tuple[str, Literal["empty", "persistent", "other"]]]
+    modules: list[tuple[str, str | None]]
+    pruned: list[str]
+
+
+class _Changes(msgspec.Struct):
+    nodes: dict[str, _Node] = {}
+    reshaped: list[str] = []
+    """Keys of the state_dict."""
+    can_be_built: bool = True
+
+
+class StructureAdapter:
+    def __init__(
+        self, model: ModuleAdapter, attributes: AttributeAdapter, notices: Notices
+    ) -> None:
+        self._model, self._attributes, self._notices = model, attributes, notices
+        self._labels: dict[int, str] = {}
+        self._first_nodes, self._first = self._describe("")
+        self._labels = {id(_unwrapped(each)): label for label, each in self._first.items()}
+        self._first_kinds = self._kinds()
+        self._scan: object = model.refresh()
+        self._nodes: dict[str, _Node] = {}
+        self._new: dict[str, Any] = {}
+        attributes.watch(_owners(self._first))
+
+    def _kinds(self) -> dict[str, tuple[torch.Size, torch.dtype]]:
+        return {key: (each.shape, each.dtype) for key, each in self._model.live.items()}
+
+    def _describe(self, mark: str) -> tuple[dict[str, _Node], dict[str, Any]]:
+        """Every module by its label, and the objects that had no label yet."""
+        nodes: dict[str, _Node] = {}
+        labels, fresh = dict(self._labels), {}
+
+        def label_of(member: Any, path: str) -> str | None:
+            if member is None:
+                return None
+            if (key := id(_unwrapped(member))) not in labels:
+                labels[key], fresh[mark + path] = mark + path, member
+            return labels[key]
+
+        def visit(outer: nn.Module | None, path: str) -> str | None:
+            label = label_of(outer, path)
+            if label is None or label in nodes:
+                return label
+            module, prefix = _unwrapped(outer), f"{path}." if path else ""
+            node = nodes[label] = _Node(
+                _class_name(type(module)) if label.startswith(_NEW) else None,
+                [(key, label_of(each, prefix + key)) for key, each in module._parameters.items()],
+                [(key, _buffer_kind(module, key)) for key in module._buffers],
+                [],
+                [hook._tensor_name for hook in _pruning(module).values()],
+            )
+            node.modules = [
+                (key, visit(each, prefix + key)) for key, each in module._modules.items()
+            ]
+            return label
+
+        visit(self._model.module, "")
+        return nodes, fresh
+
+    def refresh(self) -> None:
+        if (scan := self._model.refresh()) is not self._scan:
+            self._scan = scan
+            nodes, self._new = self._describe(_NEW)
+            first = self._first_nodes
+            self._nodes = {label: node for label, node in nodes.items() if node != first.get(label)}
+            self._attributes.watch(_owners(self._new), are_new=True)
+
+    def capture(self, tensors: Tensors) -> Any:
+        """After the attributes' capture, which finds out whether those can be saved."""
+        kinds, first = self._kinds(), self._first_kinds
+        if not self._nodes and kinds == first:
+            return None
+        new = {label: each for label, each in self._new.items() if isinstance(each, nn.Module)}
+        kinds_are_known = all(
+            _classes().get(_class_name(kind), [kind]) == [kind]
+            for kind in {type(_unwrapped(each)) for each in new.values()}
+        )
+        can_be_built = not new or (kinds_are_known and self._attributes.is_complete)
+        if not can_be_built and not self._notices.has_before_load:
+            name = self._model.name
+            self._notices.add(
+                f"modules of {name}",
+                f"the script has added {some_of(f'{name}.{label[1:]}' for label in new)}, which "
+                "ftsup cannot build by itself, so no restart could load what is saved from now "
+                f"on. Add it before job.steps(), or {BEFORE_LOAD}",
+            )
+        reshaped = [key for key, kind in kinds.items() if kind != first.get(key)]
+        return _Changes(self._nodes, reshaped, can_be_built)
+
+    def restore(self, data: Any, loader: Loader) -> None:
+        changes = msgspec.convert(data or {}, _Changes)
+        self.refresh()
+        if changes.can_be_built and changes.nodes != self._nodes:
+            undone = self._nodes.keys() & self._first_nodes.keys()
+            self._build({label: self._first_nodes[label] for label in undone} | changes.nodes)
+            self.refresh()
+        for key, tensor in self._model.live.items():
+            saved = loader.kind(path := (self._model.name, key))
+            followed = key in changes.reshaped or saved == self._first_kinds.get(key)
+            if saved is not None and saved != (tensor.shape, tensor.dtype) and followed:
+                tensor.data = loader.create(path)
+
+    def _build(self, nodes: dict[str, _Node]) -> None:
+        # What a warm-up or `before_load` has made is kept, since the script may refer to it.
+        objects = self._first | self._new
+        for label, node in nodes.items():
+            live = type(_unwrapped(objects.get(label)))
+            if node.new_class is not None and _class_name(live) != node.new_class:
+                objects[label] = self._empty_module(node.new_class)
+
+        def member(label: str | None) -> Any:
+            if label is not None and label not in objects:
+                if not label.startswith(_NEW):
+                    raise self._mismatch(f"the script has no {label}")
+                objects[label] = nn.Parameter(torch.empty(0), requires_grad=False)
+            return None if label is None else objects[label]
+
+        for label, node in nodes.items():
+            module = _unwrapped(member(label))
+            _arrange(module._parameters, {key: member(each) for key, each in node.parameters})
+            _arrange(module._modules, {key: member(each) for key, each in node.modules})
+            _arrange_buffers(module, node)
+            for key in (*module._parameters, *module._buffers, *module._modules):
+                vars(module).pop(key, None)
+            _arrange_pruning(module, node.pruned)
+
+    def _empty_module(self, class_name: str) -> nn.Module:
+        """Only of a class that the script has loaded, and without running its constructor."""
+        _classes.cache_clear()
+        kinds = _classes().get(class_name, [])
+        if len(kinds) != 1:
+            raise self._mismatch(f"it had a {class_name}, which the script has not imported")
+        module = object.__new__(kinds[0])
+        nn.Module.__init__(module)
+        return module
+
+    def _mismatch(self, why: str) -> StateMismatch:
+        return StateMismatch(
+            f"{self._model.name} is not the model that was saved: {why}. If training changed the "
+            f"model, {BEFORE_LOAD}; otherwise undo the edit, or start a new run"
+        )
+
+
+def _owners(labelled: dict[str, Any]) -> dict[str, Owner]:
+    modules = {label: each for label, each in labelled.items() if isinstance(each, nn.Module)}
+    return {label: ModuleOwner(_unwrapped(module)) for label, module in modules.items()}
+
+
+def _unwrapped(member: Any) -> Any:
+    while isinstance(member, nn.Module) and (inner := wrapped_by(member)) is not None:
+        member = inner
+    return member
+
+
+def _buffer_kind(module: nn.Module, name: str) -> Literal["empty", "persistent", "other"]:
+    if name in module._non_persistent_buffers_set:
+        return "other"
+    return "empty" if module._buffers[name] is None else "persistent"
+
+
+def _arrange(table: dict[str, Any], members: dict[str, Any]) -> None:
+    table.clear()
+    table.update(members)
+
+
+def _arrange_buffers(module: nn.Module, node: _Node) -> None:
+    buffers: dict[str, torch.Tensor | None] = {}
+    for name, kind in node.buffers:
+        buffers[name] = None if kind == "empty" else module._buffers.get(name)
+        if kind == "persistent" and buffers[name] is None:
+            buffers[name] = torch.empty(0)
+    _arrange(module._buffers, buffers)
+    module._non_persistent_buffers_set = {name for name, kind in node.buffers if kind == "other"}
+
+
+def _pruning(module: nn.Module) -> dict[int, prune.BasePruningMethod]:
+    hooks = module._forward_pre_hooks
+    return {key: hook for key, hook in hooks.items() if isinstance(hook, prune.BasePruningMethod)}
+
+
+def _arrange_pruning(module: nn.Module, names: list[str]) -> None:
+    """Every method's hook only applies the mask, which is a buffer, so any one will do."""
+    for key in _pruning(module):
+        del module._forward_pre_hooks[key]
+    for name in names:
+        hook = prune.Identity()
+        hook._tensor_name = name
+        module.register_forward_pre_hook(hook)
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+@functools.cache
+def _classes() -> dict[str, list[type[nn.Module]]]:
+    def family(kind: type[nn.Module]) -> Iterator[type[nn.Module]]:
+        yield kind
+        for child in kind.__subclasses__():
+            yield from family(child)
+
+    found: dict[str, list[type[nn.Module]]] = {}
+    for kind in set(family(nn.Module)):
+        found.setdefault(_class_name(kind), []).append(kind)
+    return found
