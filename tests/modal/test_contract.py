@@ -270,3 +270,9 @@ def test_a_missing_extra_and_missing_credentials(command, monkeypatch):
 )
 def test_a_mistake_is_refused_before_anything_is_billed(command, args, complaint):
     assert complaint in command("start", *args.split(), code=2)
+
+
+def test_files_that_stay_behind_are_named(command, tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    (tmp_path / "load.py").write_text("pass")
+    assert "load.py: not named like" in command("start", *STUDY, "--data", ".", "--dry-run")

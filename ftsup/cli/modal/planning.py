@@ -145,7 +145,8 @@ def make_plan(name: str, wishes: Wishes, given: dict[str, Any], earlier: Job | N
         msgspec.json.encode(job)
     except UnicodeEncodeError:
         raise UsageError("a path or an argument is not valid UTF-8; rename it") from None
-    return Plan(job, config, code, uploads, list(wishes.notices))
+    notices = [*wishes.notices, *(notice for upload in uploads for notice in upload.notices)]
+    return Plan(job, config, code, uploads, notices)
 
 
 def _settle_devices(
