@@ -44,8 +44,7 @@ def train_step(step):
 
 job.track(model=model, optimizer=optimizer, scheduler=scheduler)
 
-# DDP sums gradients in another order in a process's first step. The warm-up takes that step.
-for step in job.steps(args.steps, warmup=lambda: train_step(0)):
+for step in job.steps(args.steps):
     loss = train_step(step)
     job.log(loss=loss)
     if rank == 0 and (step + 1) % 10 == 0:

@@ -60,8 +60,8 @@ class Trainer:
     def warm_up(self, brief: bool = False) -> None:
         """A short throwaway step that compiles, allocates and connects all that a real one uses.
 
-        `brief` runs it on two tokens, which is enough for exactness, and better where the job is
-        waiting for it. It has no effect on a compiled model, whose input must keep its shape.
+        `brief` runs it on two tokens, which is better where the job is waiting for it. It has no
+        effect on a compiled model, whose input must keep its shape.
         """
         batch = self.batches[0]
         # Micro-batches come in two sizes at most, the larger first.
