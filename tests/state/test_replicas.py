@@ -44,6 +44,35 @@ def test_a_checksum_shows_any_one_change_and_any_swap(monkeypatch, checksum):
     tensors[0].resize_(30_000)
 
 
+def test_large_optimizer_state_is_checked_in_parts_and_whole_where_it_counts(monkeypatch):
+    def checksums(change):
+        torch.manual_seed(0)
+        model = nn.Linear(1024, 600, bias=False)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(1024)).sum().backward()
+        optimizer.step()
+        state = tracking(0, 2, model=model, optimizer=optimizer)
+        monkeypatch.setattr(state, "_replicated_parameters", lambda: {id(model.weight)})
+        change(model.weight, optimizer.state[model.weight]["exp_avg"])
+        capture = state.capture()
+        found = [state.start_checksum(capture, step)() for step in (None, *range(0, 200, 2))]
+        state.keep_per_rank([{}])
+        assert state.start_checksum(capture, 0)() == found[0]
+        return found
+
+    def seen(change):
+        return [one != other for one, other in zip(before, checksums(change), strict=True)]
+
+    before = checksums(lambda weight, state: None)
+    assert not any(seen(lambda weight, state: None))
+    assert all(seen(lambda weight, state: weight.data[5, 5].add_(1)))
+    assert all(seen(lambda weight, state: state[5, 5].add_(1)))
+    assert all(seen(lambda weight, state: state.data[:, 5].add_(1)))
+    for row in (0, 300, 599):
+        whole, *routine = seen(lambda weight, state, row=row: state.data[row, -1].add_(1))
+        assert whole and any(routine)
+
+
 def test_parts_with_different_checksums_are_no_snapshot():
     memory = OwnedMemory(ranks=2).pages
     for slot, checksums in enumerate([(5, 5), (6, 7)]):

@@ -95,7 +95,7 @@ class Keeper:
         cost_s = sorted(self._costs_s)[len(self._costs_s) // 4]
         return steps_between_snapshots(cost_s, step_s)
 
-    def snapshot(self, step: int, finishing: bool) -> Finish:
+    def snapshot(self, step: int, finishing: bool, is_routine: bool = False) -> Finish:
         capture = self._state.capture()
         replicated = self.replicator.steps_to_keep if self.replicator else ()
         plan, index = capture.plan, self._slots.choose(self.good_step, replicated)
@@ -109,7 +109,8 @@ class Keeper:
                 slot = self._slots.open(index, plan, values_bytes + _REPORTS_BYTES)
             except OSError:
                 return lambda done, _: setattr(done, "outcome", "no_memory")
-            checksum = self.copier.start_checksum(capture)
+            with self.copier.beside_training():
+                checksum = self._state.start_checksum(capture, step if is_routine else None)
             complete = self.copier.start(capture, slot)
             finite = complete() if on_cpu else None
 
@@ -145,7 +146,7 @@ class Keeper:
             capture = self._state.capture()
             pieces, sources = capture.plan.pieces, capture.sources()
             outcome, tensor = self._state.infinities.judge(pieces, sources, loss_is_finite)
-            checksum = checksum_now(capture.replicas(), capture.plan.replicas_seed)
+            checksum = checksum_now(capture.replicas(), capture.plan.seed)
 
         def finish(done: msg.StepDone, reports: list[msg.StepDone]) -> None:
             done.outcome, done.non_finite, done.checksum = outcome, tensor, checksum

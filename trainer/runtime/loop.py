@@ -177,7 +177,7 @@ class SupervisedLoop:
             self._kept_step = self._done
             # A wait for a core is no cost of the snapshot: another rank trains meanwhile.
             clock, began = Stopwatch(self._agent), time.monotonic() - queued_s()
-            finish = self.keeper.snapshot(self._done, self.finishing)
+            finish = self.keeper.snapshot(self._done, self.finishing, is_routine=not urgent)
             # Time that the host spends while the GPU is still busy costs nothing.
             hidden = self._completions.is_device_busy()
             self.keeper.note_cost(0.0 if hidden else time.monotonic() - queued_s() - began)

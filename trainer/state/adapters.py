@@ -61,6 +61,8 @@ class ModuleAdapter:
             for module in self.module.modules()
             for table in (module._parameters, module._buffers, module._modules)
         )
+        self.scan = object()
+        """New whenever a module, a parameter or a buffer is."""
         self._paths = {key: (self.name, clean_name(self.module, key)) for key in entries}
         live = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
         self.live = {
@@ -72,10 +74,10 @@ class ModuleAdapter:
         self._tensors: Tensors = {self._paths[key]: entries[key] for key in entries if self._direct}
 
     def refresh(self) -> object:
-        """Call this before the other methods. The result is new whenever a member is."""
+        """Call this before the other methods. It returns `scan`."""
         if self._members.have_changed():
             self._scan()
-        return self._members
+        return self.scan
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         for key, parameter in self.module.named_parameters():

@@ -20,7 +20,7 @@ from ftsup.trainer.state.notices import Notices
 from ftsup.trainer.state.objects import (
     DataLoaderAdapter,
     GeneratorState,
-    GlobalRandomness,
+    RandomnessAdapter,
     StatefulAdapter,
 )
 from ftsup.trainer.state.parameters import Parameters
@@ -67,7 +67,7 @@ class Assembly:
                 self._add_optimizer(name, families[name])
             else:
                 self._add_other(name, value)
-        self._randomness = StatefulAdapter(RESERVED, GlobalRandomness(device))
+        self._randomness = RandomnessAdapter(device)
         trained = {
             name: list(filter(optim.has_groups, each)) for name, each in self.families.items()
         }
@@ -130,8 +130,7 @@ class Assembly:
     @property
     def version(self) -> tuple[object, ...]:
         """Changes when a tensor may have got another role."""
-        trains = [each.requires_grad for each in self.parameters.named.values()]
-        return self.parameters.version, self.ddp.version, trains
+        return self.parameters.version, self.ddp.version, self.gradients.trains
 
     def keep_copies(self) -> None:
         self.ddp.rearrange_now()
@@ -148,7 +147,7 @@ class Assembly:
     def _refresh(self) -> None:
         self.parameters.refresh()
         for structure in self._structures.values():
-            structure.refresh()
+            structure.follow_scan()
 
     def capture(self, tensors: Tensors) -> dict[str, Any]:
         self._refresh()

@@ -55,15 +55,17 @@ class Owner:
 
     def __init__(self, value: Any, ignored: Collection[str] = ()) -> None:
         self.value, self._ignored = value, ignored
+        self._slots = [name for kind in type(value).__mro__ for name in _slots_of(kind)]
         self.baselines: dict[str, Baseline] = {}
 
     def tables(self) -> list[Any] | None:
         """Live collections that hold all the attributes, if there are such."""
-        return None
+        return None if self._slots else [getattr(self.value, "__dict__", {}).values()]
 
     def read(self) -> dict[str, Any]:
-        slots = [name for kind in type(self.value).__mro__ for name in _slots_of(kind)]
-        found = {name: getattr(self.value, name) for name in slots if hasattr(self.value, name)}
+        found = {
+            name: getattr(self.value, name) for name in self._slots if hasattr(self.value, name)
+        }
         found |= getattr(self.value, "__dict__", {})
         return {name: value for name, value in found.items() if name not in self._ignored}
 
@@ -96,7 +98,7 @@ class ModuleOwner(Owner):
     """Non-persistent buffers count as attributes. So do hooks, though they can never be saved."""
 
     def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
+        self.value, self.baselines = module, {}
         self._class = type(module)
 
     def tables(self) -> list[Any] | None:
@@ -193,6 +195,9 @@ class AttributeAdapter:
 
     def capture(self, tensors: Tensors) -> Any:
         changed = self._changed()
+        if not changed and (self._first_step is not None or not self._looping):
+            self.is_complete = True
+            return None
         found: Tensors = {}
         encoded = {(at, name): self._encode(at, name, value, found) for at, name, value in changed}
         unsavable = [key for key, data in encoded.items() if data is None]

@@ -5,7 +5,7 @@ import gc
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ SEQUENCES = (list, tuple, set, frozenset, deque)
 _SCALARS = (bool, int, float, str, bytes)
 _MOST_ITEMS, _MOST_DEPTH = 4096, 4
 _SMALL_BYTES = 16 << 10
+
+kind_of = attrgetter("shape", "dtype")
 
 
 class Members:

@@ -41,6 +41,13 @@ class Reference:
     path: StatePath
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """What `encode` has already made of a value that seldom changes."""
+
+    data: Any
+
+
 def dotted(path: StatePath) -> str:
     return ".".join(map(str, path))
 
@@ -50,11 +57,15 @@ def encode(value: Any, path: StatePath, tensors: Tensors) -> Any:
     kind = type(value)
     if kind in _PLAIN:
         return value
+    if kind is Encoded:
+        return value.data
     if kind is str:
         return value if value.isascii() or not _SURROGATE.search(value) else ["str", _raw(value)]
     if kind is int:
         return value if -(1 << 63) <= value < 1 << 64 else ["int", hex(value)]
-    if isinstance(value, torch.Tensor):
+    if kind is dict:
+        return _encode_mapping(value, path, tensors)
+    if kind not in _TAGS and isinstance(value, torch.Tensor):
         if value.is_sparse:
             parts = {"indices": value._indices(), "values": value._values()}
             return ["sparse", encode(parts, path, tensors), list(value.shape), value.is_coalesced()]
@@ -62,13 +73,11 @@ def encode(value: Any, path: StatePath, tensors: Tensors) -> Any:
             raise UnsavableState(f"two tensors would be saved as {dotted(path)}; rename a key")
         tensors[path] = value
         return ["tensor", path]
-    if isinstance(value, Mapping):
+    if kind not in (list, tuple) and isinstance(value, Mapping):
         return _encode_mapping(value, path, tensors)
     if kind in _TAGS or kind is deque:
         items = [
-            item
-            if type(item) in _PLAIN or (type(item) is str and item.isascii())
-            else encode(item, (*path, index), tensors)
+            item if type(item) in _PLAIN else encode(item, (*path, index), tensors)
             for index, item in enumerate(value)
         ]
         return ["deque", items, value.maxlen] if kind is deque else [_TAGS[kind], items]
@@ -84,7 +93,10 @@ def _raw(text: str) -> bytes:
 
 def _encode_mapping(value: Mapping[Any, Any], path: StatePath, tensors: Tensors) -> Any:
     pairs = [
-        (encode(key, (*path, "key"), tensors), encode(item, (*path, str(key)), tensors))
+        (
+            key if type(key) is str and key.isascii() else encode(key, (*path, "key"), tensors),
+            item if type(item) in _PLAIN else encode(item, (*path, str(key)), tensors),
+        )
         for key, item in value.items()
     ]
     if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():

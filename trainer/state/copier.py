@@ -1,11 +1,11 @@
 """Copies captured tensors into a slot: at once on CPU, behind the next step on CUDA."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from ftsup.trainer.state.finite import all_finite, checked, largest_magnitude
-from ftsup.trainer.state.replicas import start_checksum
 from ftsup.trainer.state.slots import Slot
 from ftsup.trainer.state.tracked import Capture
 
@@ -14,8 +14,8 @@ Completion = Callable[[], bool]
 
 
 class HostCopier:
-    def start_checksum(self, capture: Capture) -> Callable[[], int]:
-        return start_checksum(capture.replicas(), capture.plan.replicas_seed)
+    def beside_training(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     @torch.no_grad()
     def start(self, capture: Capture, slot: Slot) -> Completion:
@@ -40,12 +40,10 @@ class CudaCopier:
         self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._magnitude = torch.zeros((), dtype=torch.float64, device="cpu", pin_memory=True)
 
-    @torch.no_grad()
-    def start_checksum(self, capture: Capture) -> Callable[[], int]:
-        """Call this before `start`, and its result after that one's."""
+    def beside_training(self) -> AbstractContextManager[object]:
+        """For other reads of the state. They are over when the next `start` has completed."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._stream):
-            return start_checksum(capture.replicas(), capture.plan.replicas_seed)
+        return torch.cuda.stream(self._stream)
 
     @torch.no_grad()
     def start(self, capture: Capture, slot: Slot) -> Completion:

@@ -6,6 +6,7 @@ does with it before the next backward pass.
 """
 
 import weakref
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -21,6 +22,7 @@ GRADIENTS = (RESERVED, "gradients")
 UNUSED_GRADIENTS = (RESERVED, "unused_gradients")
 """Of parameters that no optimizer has, where an overflow may stay for good and do no harm."""
 
+_TRAINS = attrgetter("requires_grad")
 _SMALL_ELEMENTS = 16 << 20
 _MOST_STEPS_PUT_OFF = 100
 
@@ -33,6 +35,8 @@ class _Group:
     def __init__(self, optimizer: str | None) -> None:
         self.optimizer = optimizer
         self.parameters: list[torch.Tensor] = []
+        self.with_gradients: list[torch.Tensor] = []
+        """At the end of the latest step."""
         self.fate: Fate = "unknown"
         """Of gradients that the optimizer has used."""
         self._looks = 0
@@ -47,11 +51,8 @@ class _Group:
     def forget(self) -> None:
         self.fate, self._looks = "unknown", 0
 
-    def with_gradients(self) -> list[torch.Tensor]:
-        return [each for each in self.parameters if each.grad is not None]
-
     def watch(self) -> None:
-        candidates = [each for each in self.with_gradients() if each.requires_grad]
+        candidates = [each for each in self.with_gradients if each.requires_grad]
         if self.fate == "kept" or not candidates:
             return
         parameter = candidates[-1]
@@ -108,6 +109,9 @@ class GradientAdapter:
         """In the latest step."""
         self._ever_stepped: set[str] = set()
         self._steps_since_one = 0
+        self.trains: object = None
+        """Which parameters required gradients at the latest capture."""
+        self._trains_otherwise: dict[str, bool] = {}
         self._is_in_loop = False
         """Gradients from before the loop, such as a warm-up's, are no state."""
 
@@ -123,12 +127,14 @@ class GradientAdapter:
         trained = {id(parameter) for _, parameter in members}
         members += [(None, p) for p in self._parameters.named.values() if id(p) not in trained]
         for group in self._groups.values():
-            group.parameters = []
+            group.parameters, group.with_gradients = [], []
         for optimizer, parameter in members:
             label = f"{optimizer or ''}:{names[id(parameter)].partition('.')[0]}"
             if label not in self._groups:
                 self._groups[label] = _Group(optimizer)
             self._groups[label].parameters.append(parameter)
+            if parameter.grad is not None:
+                self._groups[label].with_gradients.append(parameter)
 
     def end_step(self, stepped: set[str]) -> None:
         """`stepped` names the optimizers that have taken a step."""
@@ -138,6 +144,7 @@ class GradientAdapter:
         self._stepped, self._ever_stepped = stepped, self._ever_stepped | stepped
         self._steps_since_one = 0 if stepped else self._steps_since_one + 1
         for group in self._groups.values():
+            group.with_gradients = [each for each in group.parameters if each.grad is not None]
             group.conclude()
             if group.optimizer in first_time:
                 # Until now its gradients were accumulating, which says nothing of used ones.
@@ -157,12 +164,12 @@ class GradientAdapter:
 
     @property
     def some_wait(self) -> bool:
-        return any(self._needed(each) and each.with_gradients() for each in self._groups.values())
+        return any(self._needed(each) and each.with_gradients for each in self._groups.values())
 
     def had_better_wait(self) -> bool:
         """Whether a later step will give a much smaller snapshot, with no gradients in it."""
         needed = [group for group in self._groups.values() if self._needed(group)]
-        sizes = [(group, sum(map(torch.numel, group.with_gradients()))) for group in needed]
+        sizes = [(group, sum(map(torch.numel, group.with_gradients))) for group in needed]
         is_large = sum(size for _, size in sizes) > _SMALL_ELEMENTS
         if any(size and group.optimizer for group, size in sizes) and not self._stepped:
             in_reach = self._steps_since_one < _MOST_STEPS_PUT_OFF
@@ -172,23 +179,26 @@ class GradientAdapter:
 
     def capture(self, tensors: Tensors) -> Any:
         self._regroup()
-        names, first = self._parameters.names, self._first
+        names, first, named = self._parameters.names, self._first, self._parameters.named
+        if (trains := (self._version, list(map(_TRAINS, named.values())))) != self.trains:
+            self.trains = trains
+            self._trains_otherwise = {
+                name: each.requires_grad
+                for name, each in named.items()
+                if id(each) not in first or each.requires_grad != first[id(each)][1]
+            }
         values: dict[str, Any] = {}
         zeros = []
         for group in self._groups.values() if self._is_in_loop else ():
             path, needed = GRADIENTS if group.optimizer else UNUSED_GRADIENTS, self._needed(group)
-            for parameter in group.with_gradients() if needed or group.fate == "zeroed" else ():
+            for parameter in group.with_gradients if needed or group.fate == "zeroed" else ():
                 name = names[id(parameter)]
                 if not (needed or parameter.grad is None or parameter.grad.is_sparse):
                     zeros.append(name)
                 elif name not in values:
                     values[name] = encode(parameter.grad, (*path, name), tensors)
         return {
-            "requires_grad": {
-                name: each.requires_grad
-                for name, each in self._parameters.named.items()
-                if id(each) not in first or each.requires_grad != first[id(each)][1]
-            },
+            "requires_grad": self._trains_otherwise,
             "values": values,
             "zeros": zeros,
             "fates": {label: group.fate for label, group in self._groups.items()},

@@ -84,7 +84,7 @@ class Traits:
     """Taken to be equal on every rank, so that each need store only a share."""
     per_rank: bool = False
     is_strict: bool = False
-    """An infinity in it is never meant."""
+    """State of one of torch's own optimizers, in which an infinity is never meant."""
 
 
 @dataclass
@@ -98,6 +98,7 @@ class Piece:
     role: Role
     name: str = ""
     is_strict: bool = False
+    whole_bytes: int = 0
 
     def source(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         local = local_part(tensors[self.index])
@@ -109,10 +110,11 @@ class Plan:
     layout: Layout
     pieces: list[Piece]
     total_bytes: int
-    replicas: list[int] = field(default_factory=list)
-    """The captured tensors that are split among the ranks, in an order that all ranks share."""
-    replicas_seed: int = 0
+    replicas: list[Piece] = field(default_factory=list)
+    """Of every tensor that is split among the ranks, in an order that all ranks share."""
+    seed: int = 0
     """A hash of their names, shapes and types, on which the split depends."""
+    is_on_host: bool = True
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -163,7 +165,7 @@ def make_plan(
         box = (tuple(tensor.shape), local_offsets(tensor), tuple(local.shape))
         chunk = Chunk(key, dtype_name(tensor.dtype), *box, 0, local.nbytes)
         split = trait.replicated and shard_dims is None and not alone
-        piece = Piece(chunk, index, None, trait.role, dotted(path), trait.is_strict)
+        piece = Piece(chunk, index, None, trait.role, dotted(path), trait.is_strict, local.nbytes)
         (shared if split else pieces).append(piece)
     compared = sorted(shared, key=lambda piece: piece.chunk.key) if world_size > 1 else []
     seed = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode([piece.chunk for piece in compared]))
@@ -175,7 +177,7 @@ def make_plan(
         piece.chunk.position = position
         position += -(-piece.chunk.length // _ALIGNMENT) * _ALIGNMENT
     layout = Layout(refs, [piece.chunk for piece in pieces])
-    return Plan(layout, pieces, position, [piece.index for piece in compared], seed)
+    return Plan(layout, pieces, position, compared, seed, not any(ref.on_device for ref in refs))
 
 
 def _check_savable(path: StatePath, tensor: torch.Tensor) -> None:

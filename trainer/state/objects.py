@@ -1,8 +1,10 @@
 """How objects other than models and optimizers give up their state and take it back."""
 
+import ctypes
 import gc
 import random
 import weakref
+from array import array
 from typing import Any
 
 import numpy as np
@@ -85,7 +87,7 @@ class GeneratorState:
         if hasattr(generator, "get_state"):
             return generator.get_state(legacy=False)
         version, words, gauss = generator.getstate()
-        return version, np.array(words, np.uint32), gauss
+        return version, np.frombuffer(array("I", words), np.uint32), gauss
 
     def load_state_dict(self, state: Any) -> None:
         generator = self._generator
@@ -100,18 +102,39 @@ class GeneratorState:
             generator.setstate((version, tuple(words.tolist()), gauss))
 
 
-class GlobalRandomness:
+class RandomnessAdapter:
     """The default generators of Python, NumPy, torch and this rank's GPU."""
 
     def __init__(self, device: torch.device) -> None:
-        generators = {"python": random, "numpy": np.random, "torch": torch.default_generator}
+        self._generators: dict[str, Any] = {"python": random, "numpy": np.random}
+        self._generators["torch"] = torch.default_generator
         if device.type == "cuda":
-            generators["cuda"] = torch.cuda.default_generators[device.index]
-        self._generators = {name: GeneratorState(each) for name, each in generators.items()}
+            self._generators["cuda"] = torch.cuda.default_generators[device.index]
+        self._encoded: dict[str, tuple[object, Any]] = {}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: generator.state_dict() for name, generator in self._generators.items()}
+    def capture(self, tensors: Tensors) -> Any:
+        # Most scripts leave most of them alone, and encoding one costs more than looking at it.
+        for name, generator in self._generators.items():
+            mark = _mark_of(generator)
+            if name not in self._encoded or self._encoded[name][0] != mark:
+                self._encoded[name] = mark, encode(GeneratorState(generator).state_dict(), (), {})
+        return ["dict", [(name, data) for name, (_, data) in self._encoded.items()]]
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def restore(self, data: Any, loader: Loader) -> None:
+        state = decode(data, loader.create)
         for name in state.keys() & self._generators.keys():
-            self._generators[name].load_state_dict(state[name])
+            GeneratorState(self._generators[name]).load_state_dict(state[name])
+
+
+def _mark_of(generator: Any) -> object:
+    """Equal exactly if the generator's state is."""
+    if generator is random:
+        return random.getstate()
+    if generator is np.random:
+        state: Any = np.random.get_state(legacy=False)
+        inner = state.pop("state")
+        return state, [
+            each.tobytes() if type(each) is np.ndarray else each for each in inner.values()
+        ]
+    packed = generator.get_state()
+    return ctypes.string_at(packed.data_ptr(), packed.nbytes)

@@ -10,7 +10,15 @@ import torch
 from torch.optim import Optimizer
 
 from ftsup.trainer.state.changes import Members, identical, replace_contents
-from ftsup.trainer.state.codec import StatePath, Tensors, UnsavableState, decode, dotted, encode
+from ftsup.trainer.state.codec import (
+    Encoded,
+    StatePath,
+    Tensors,
+    UnsavableState,
+    decode,
+    dotted,
+    encode,
+)
 from ftsup.trainer.state.loader import Loader
 from ftsup.trainer.state.notices import BEFORE_LOAD, Notices
 from ftsup.trainer.state.objects import StatefulAdapter
@@ -93,6 +101,7 @@ class OptimizerAdapter:
         self._groups: list[dict[str, torch.Tensor]] = []
         self._model: str | None = None
         """The one model that has all its parameters. If none has, names begin with a model's."""
+        self._encoded_names: list[Encoded] = []
         self._regrouped = False
         self._once_in_models: dict[int, torch.Tensor] = {}
         self._outside: dict[str, str | None] = {}
@@ -133,6 +142,7 @@ class OptimizerAdapter:
             {name(each) or place_name(number, at): each for at, each in enumerate(group["params"])}
             for number, group in enumerate(groups)
         ]
+        self._encoded_names = [Encoded(encode(list(named), (), {})) for named in self._groups]
         self._regrouped = len(groups) != len(self._first_members) or not all(
             identical(group["params"], first)
             for group, first in zip(groups, self._first_members, strict=True)
@@ -199,8 +209,8 @@ class OptimizerAdapter:
         self._scan()
         tensors.update(self._tensors)
         groups = [
-            {**group, "params": list(named)}
-            for group, named in zip(self.optimizer.param_groups, self._groups, strict=True)
+            {**group, "params": names}
+            for group, names in zip(self.optimizer.param_groups, self._encoded_names, strict=True)
         ]
         saved: dict[str, Any] = {"state": self._values, "param_groups": groups, **self._more}
         if self._regrouped:

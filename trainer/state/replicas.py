@@ -1,32 +1,102 @@
-"""Checksums that show whether the ranks really hold the same, where each stores only a share."""
+"""Checksums that show whether the ranks really hold the same, where each stores only a share.
+
+Reading all of the state on every rank would cost more than the snapshot. The state of torch's own
+optimizers follows from the gradients, as the weights do, so where it is large a routine snapshot
+checks a part of each such tensor, and how often it has been written to. Weights are always checked
+whole, and so is everything at a checkpoint, and once anything has differed.
+"""
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import Any
 
 import torch
 import xxhash
 
 from ftsup.trainer.state.codec import StatePath
+from ftsup.trainer.state.layout import Plan
 
 Fingerprints = dict[StatePath, tuple[object, ...]]
 
+PARTS = 16
+_WHOLE_BELOW_BYTES = 4 << 20
 _MASK = (1 << 62) - 1
 _COLUMNS, _BATCH_WORDS = 4096, 1 << 23
+_VERSION = attrgetter("_version")
 
 
-@functools.lru_cache(maxsize=1 << 16)
-def _memory_at(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
+class Checksummer:
+    """For the tensors that one plan splits among the ranks."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        derived = [piece for piece in plan.replicas if piece.is_strict]
+        self._has_parts = sum(piece.whole_bytes for piece in derived) > _WHOLE_BELOW_BYTES
+        self._indices = [piece.index for piece in plan.replicas]
+        self._derived = [piece.index for piece in derived]
+        self._addresses: list[int] = []
+        self._buffers: dict[int | None, list[Any]] = {}
+
+    def start(self, captured: list[torch.Tensor], step: int | None = None) -> Callable[[], int]:
+        """With no `step`, of everything. Call the result once the current stream has got here."""
+        tensors, seed, part = list(map(captured.__getitem__, self._indices)), self.plan.seed, None
+        if step is not None and self._has_parts:
+            # Scattered, so that no interval between snapshots misses a part for good.
+            part = xxhash.xxh32_intdigest(step.to_bytes(8)) % PARTS
+            versions = array("q", map(_VERSION, map(captured.__getitem__, self._derived)))
+            seed = xxhash.xxh3_64_intdigest(versions, seed)
+        if self.plan.is_on_host and all(map(torch.Tensor.is_contiguous, tensors)):
+            checksum = _digest(self._memory(tensors, part), seed)
+            return lambda: checksum
+        spans = self._spans(part)
+        return _start([_cut(each, *span) for each, span in zip(tensors, spans, strict=True)], seed)
+
+    def _spans(self, part: int | None) -> Iterator[tuple[int, int]]:
+        """In bytes, on boundaries that suit every type."""
+        for piece in self.plan.replicas:
+            size = piece.whole_bytes
+            if part is None or not piece.is_strict or size < 64 * PARTS:
+                yield 0, size
+            else:
+                start, stop = (size * at // PARTS // 64 * 64 for at in (part, part + 1))
+                yield start, size if part == PARTS - 1 else stop
+
+    def _memory(self, tensors: list[torch.Tensor], part: int | None) -> list[Any]:
+        if (addresses := list(map(torch.Tensor.data_ptr, tensors))) != self._addresses:
+            self._addresses, self._buffers = addresses, {}
+        if part not in self._buffers:
+            places = zip(addresses, self._spans(part), strict=True)
+            self._buffers[part] = [
+                _buffer(at + start, stop - start) for at, (start, stop) in places
+            ]
+        return self._buffers[part]
+
+
+def _cut(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    if stop - start == tensor.nbytes:
+        return tensor
+    return tensor.reshape(-1)[start // tensor.itemsize : stop // tensor.itemsize]
+
+
+def _buffer(address: int, size: int) -> Any:
     # Not through NumPy, after which torch would never let the tensor be resized.
     return (ctypes.c_char * size).from_address(address)
 
 
-def host_checksum(tensors: list[torch.Tensor], seed: int = 0) -> int:
+def _digest(buffers: Iterable[Any], seed: int) -> int:
     digest = xxhash.xxh3_64(seed=seed)
-    for tensor in tensors:
-        dense = tensor.contiguous()
-        digest.update(_memory_at(dense.data_ptr(), dense.nbytes))
+    for buffer in buffers:
+        digest.update(buffer)
     return digest.intdigest() & _MASK
+
+
+def host_checksum(tensors: list[torch.Tensor], seed: int = 0) -> int:
+    # The generator holds each dense copy until the next buffer is asked for.
+    dense = map(torch.Tensor.contiguous, tensors)
+    return _digest((_buffer(each.data_ptr(), each.nbytes) for each in dense), seed)
 
 
 def device_checksum(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -67,8 +137,7 @@ def _weights(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     return drawn.to(device, torch.int32), (drawn.flip(0) * 0x10001).to(device)
 
 
-def start_checksum(tensors: list[torch.Tensor], seed: int) -> Callable[[], int]:
-    """Call the result once the current stream has got this far."""
+def _start(tensors: list[torch.Tensor], seed: int) -> Callable[[], int]:
     on_device = [each for each in tensors if not each.is_cpu]
     if not on_device:
         checksum = host_checksum(tensors, seed)
@@ -79,7 +148,7 @@ def start_checksum(tensors: list[torch.Tensor], seed: int) -> Callable[[], int]:
 
 
 def checksum_now(tensors: list[torch.Tensor], seed: int = 0) -> int:
-    read = start_checksum(tensors, seed)
+    read = _start(tensors, seed)
     if any(each.is_cuda for each in tensors):
         torch.cuda.current_stream().synchronize()
     return read()

@@ -15,6 +15,7 @@ from torch.nn.utils import prune
 
 from ftsup.trainer.state.adapters import ModuleAdapter, wrapped_by
 from ftsup.trainer.state.attributes import AttributeAdapter, ModuleOwner, Owner
+from ftsup.trainer.state.changes import kind_of
 from ftsup.trainer.state.codec import Tensors
 from ftsup.trainer.state.loader import Loader
 from ftsup.trainer.state.notices import BEFORE_LOAD, Notices, some_of
@@ -51,13 +52,13 @@ class StructureAdapter:
         self._first_nodes, self._first = self._describe("")
         self._labels = {id(_unwrapped(each)): label for label, each in self._first.items()}
         self._first_kinds = self._kinds()
-        self._scan: object = model.refresh()
+        self._scan = model.scan
         self._nodes: dict[str, _Node] = {}
         self._new: dict[str, Any] = {}
         attributes.watch(_owners(self._first))
 
     def _kinds(self) -> dict[str, tuple[torch.Size, torch.dtype]]:
-        return {key: (each.shape, each.dtype) for key, each in self._model.live.items()}
+        return dict(zip(self._model.live, map(kind_of, self._model.live.values()), strict=True))
 
     def _describe(self, mark: str) -> tuple[dict[str, _Node], dict[str, Any]]:
         """Every module by its label, and the objects that had no label yet."""
@@ -91,8 +92,9 @@ class StructureAdapter:
         visit(self._model.module, "")
         return nodes, fresh
 
-    def refresh(self) -> None:
-        if (scan := self._model.refresh()) is not self._scan:
+    def follow_scan(self) -> None:
+        """After the model's adapter has been refreshed."""
+        if (scan := self._model.scan) is not self._scan:
             self._scan = scan
             nodes, self._new = self._describe(_NEW)
             first = self._first_nodes
@@ -123,11 +125,11 @@ class StructureAdapter:
 
     def restore(self, data: Any, loader: Loader) -> None:
         changes = msgspec.convert(data or {}, _Changes)
-        self.refresh()
         if changes.can_be_built and changes.nodes != self._nodes:
             undone = self._nodes.keys() & self._first_nodes.keys()
             self._build({label: self._first_nodes[label] for label in undone} | changes.nodes)
-            self.refresh()
+            self._model.refresh()
+            self.follow_scan()
         for key, tensor in self._model.live.items():
             saved = loader.kind(path := (self._model.name, key))
             followed = key in changes.reshaped or saved == self._first_kinds.get(key)

@@ -1,5 +1,6 @@
 """Everything that a script tracks, captured and restored as one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from ftsup.protocol.errors import DoNotRetry
 from ftsup.trainer.state import replicas
 from ftsup.trainer.state.assembly import INNER, Assembly
+from ftsup.trainer.state.changes import kind_of
 from ftsup.trainer.state.codec import StatePath, Tensors, UnsavableState, dotted
 from ftsup.trainer.state.ddp import WrapperFinder
 from ftsup.trainer.state.finite import Infinities
@@ -49,7 +51,7 @@ class Capture:
 
     def replicas(self) -> list[torch.Tensor]:
         """The whole of each tensor that the plan takes to be equal on all ranks."""
-        return [self.tensors[index] for index in self.plan.replicas]
+        return [self.tensors[piece.index] for piece in self.plan.replicas]
 
 
 class TrackedState:
@@ -62,6 +64,10 @@ class TrackedState:
         self.notices = Notices()
         self.infinities = Infinities(self.notices)
         self._planned: tuple[object, Plan] | None = None
+        self._ids: list[int] = []
+        self._ties: list[int] = []
+        self._checksummer: replicas.Checksummer | None = None
+        self._has_compared = False
         self._finder = WrapperFinder()
         self._per_rank: frozenset[StatePath] = frozenset()
         """Tensors that DDP should keep equal, and that have been seen to differ."""
@@ -109,12 +115,14 @@ class TrackedState:
         if alone:
             plan = make_plan(tensors, self._traits(tensors), self.rank, self.world_size, alone)
             return Capture(plan, live, objects)
-        ids = list(map(id, live))
+        if (ids := list(map(id, live))) != self._ids:
+            first: dict[int, int] = {}
+            self._ids, self._ties = ids, [first.setdefault(key, at) for at, key in enumerate(ids)]
         # The plan holds while names, shapes, types, ties and roles stay the same.
         signature = (
             list(tensors),
-            [(tensor.shape, tensor.dtype) for tensor in live],
-            list(dict(zip(ids, range(len(ids)), strict=True)).values()),
+            list(map(kind_of, live)),
+            self._ties,
             (self.parts.version, self._per_rank),
         )
         if self._planned is None or self._planned[0] != signature:
@@ -164,20 +172,31 @@ class TrackedState:
         families = [family_of(each) for each in self.objects.values() if is_optimizer(each)]
         return all(is_from_torch(each) for family in families for each in family.values())
 
+    def start_checksum(self, capture: Capture, step: int | None) -> Callable[[], int]:
+        """Of what the plan splits. With a `step` it may be of a part, which the step chooses."""
+        if self._checksummer is None or self._checksummer.plan is not capture.plan:
+            self._checksummer = replicas.Checksummer(capture.plan)
+        in_doubt = self._has_compared or self._per_rank
+        return self._checksummer.start(capture.tensors, None if in_doubt else step)
+
     @torch.no_grad()
     def fingerprints(self) -> replicas.Fingerprints:
         """Of each tensor that is taken to be equal on all ranks."""
         capture = self.capture()
         refs = capture.plan.layout.refs
         return {
-            refs[index].path: (tuple(each.shape), str(each.dtype), replicas.checksum_now([each]))
-            for index, each in zip(capture.plan.replicas, capture.replicas(), strict=True)
+            refs[piece.index].path: (
+                tuple(each.shape),
+                str(each.dtype),
+                replicas.checksum_now([each]),
+            )
+            for piece, each in zip(capture.plan.replicas, capture.replicas(), strict=True)
         }
 
     def keep_per_rank(self, fingerprints: list[replicas.Fingerprints]) -> bool:
         """Given every rank's, stop splitting what differs. Says whether anything does."""
         differing = replicas.differing(fingerprints)
-        self._per_rank |= differing
+        self._per_rank, self._has_compared = self._per_rank | differing, True
         return bool(differing)
 
     @torch.no_grad()
