@@ -61,10 +61,16 @@ class Drill:
         return min(n, self._order.steps)
 
     def follow(self, steps: Iterator[int]) -> Iterator[int]:
-        for step in steps:
-            if step == self._order.hold_at:
-                self._hold()
-            yield step
+        try:
+            for step in steps:
+                if step == self._order.hold_at:
+                    self._hold()
+                yield step
+        except GeneratorExit:
+            # A `break`, unless it is the injected exception, whose report must not wait.
+            if not self._agent.injector.recorded.is_set():
+                self._leave_result()
+            raise
         self._leave_result()
         if self._cut_short:
             # What follows the loop would take a few steps' model for the result, and save it.

@@ -106,7 +106,12 @@ class Runs:
             self._follow(trial, steering.steer)
             if fault.kind == "container" and trial.state.injections and trial.state.ended is None:
                 self._follow(trial, steering.steer)
-        return trial, steering.gave_up
+        # An injection fails when the script has just ended, which is then the thing to say.
+        ended = trial.state.ended
+        is_too_short = (
+            not trial.state.injections and ended is not None and ended.state == "finished"
+        )
+        return trial, None if is_too_short else steering.gave_up
 
     def _trial(self, name: str, settings: dict[str, Any], is_reference: bool = False) -> Trial:
         run_dir = self._folder / name
