@@ -33,7 +33,7 @@ class Feed:
     """Events and output each have one thread that adds, and one that takes."""
 
     def __init__(self) -> None:
-        self.wants_output = False
+        self.wants_output = self.shows_events = False
         self.catch_up: Callable[[], None] = lambda: None
         """Returns once all that the ranks have written so far is added."""
         self._output: deque[Output] = deque()

@@ -79,7 +79,7 @@ def stop(
     """Save a run and stop it. The same --run-dir resumes it."""
     from ftsup.cli.follower import Follower
     from ftsup.protocol import control
-    from ftsup.protocol.errors import EXIT_FAILED
+    from ftsup.protocol.errors import EXIT_FAILED, FtsupError
     from ftsup.protocol.rundir import HeldRunDir, find_run
     from ftsup.protocol.summary import summarize
 
@@ -100,6 +100,13 @@ def stop(
             follower.catch_up()
             time.sleep(_POLL_S)
         follower.catch_up()
+        if holder.is_here() and follower.state.ended is None:
+            if as_json:
+                print_json(summarize(follower.state, alive=False))
+            raise FtsupError(
+                f"the supervisor of {found.name} has ended without a word in the log, as on a full "
+                "disk; `ftsup ckpt list` shows what is saved"
+            )
     summary = summarize(follower.state, alive=False)
     if as_json:
         print_json(summary)

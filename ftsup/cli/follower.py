@@ -43,6 +43,8 @@ class Follower:
     ) -> None:
         """Give `config` for a run that is about to start. With `feed`, a script is heard."""
         self._run, self._feed = run, feed
+        if feed is not None:
+            feed.shows_events = not quiet
         self.echo: RankEcho | None = None
         if feed is not None and config is not None and not config.builtin and not quiet:
             self.echo = RankEcho(feed, config)

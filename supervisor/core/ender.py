@@ -1,6 +1,6 @@
 """Knows whether and how the run is to end, and sees the last checkpoint through."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ftsup.protocol import events as ev
 from ftsup.protocol import messages as msg
@@ -110,6 +110,9 @@ class Ender:
                 # Nothing needs mending, so a scheduler may start it again.
                 reason = "a host was lost before the last checkpoint was written. Resume to redo it"
                 ending = Ending("stopped", EXIT_STOPPED, reason)
+        elif ending.saves and unsaved and saver.failures:
+            lost = f"the steps since the last checkpoint could not be saved: {saver.last_error}"
+            ending = replace(ending, reason=f"{ending.reason}; {lost}")
         saver.abandon(f"the run has ended: {ending.reason}")
         step = (saver.committed or 0) if saver.tracks_state else None
         digest = saver.state_digest if saver.tracks_state and saver.checkpoints else None

@@ -86,6 +86,7 @@ class Supervisor:
         self._is_leaving, self._claimed_endpoint = False, ""
         if feed is not None:
             self._journal.listeners.append(feed.add_event)
+            self._journal.is_displayed = feed.shows_events
         node = self._node = Node(
             run, config, host, self._loop, startup.gpus, setup.mentions_api, feed
         )

@@ -27,6 +27,8 @@ class Journal:
         torn = size > 0 and os.pread(self.fd, 1, size - 1) != b"\n"
         self._backlog = bytearray(b"\n" if torn else b"")
         self._failing = False
+        self.is_displayed = False
+        """A listener puts its notices on the terminal."""
         self.may_write: Callable[[], bool] = lambda: True
         """False once the run directory is no longer ours."""
 
@@ -59,7 +61,8 @@ class Journal:
                 self._failing = True
                 text = f"the event log cannot be written, and waits in memory: {error.strerror}"
                 self.write(ev.Notice(self.state.timeline.end, text, "warning"))
-                _tell_stderr(text)
+                if not self.is_displayed:
+                    _tell_stderr(text)
         else:
             self._failing = False
 

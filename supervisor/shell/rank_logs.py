@@ -71,6 +71,9 @@ class RankLogs:
         if self._options.log_dir not in (None, os.devnull):
             name = f"{self._options.rdzv_id or run.name}_{secrets.token_hex(4)}"
             self._root = Path(str(self._options.log_dir), name.replace(os.sep, "_"))
+            if self._root.is_relative_to(run.location):
+                # So that it moves with the run.
+                self._root = run.path / self._root.relative_to(run.location)
         self._generations: dict[int, _Generation] = {}
         """For the loop. The copier has its own, which follows through `_jobs`."""
         self._copying: dict[int, _Generation] = {}
@@ -128,12 +131,14 @@ class RankLogs:
 
     def error_file(self, generation: int, rank: int) -> Path:
         """Where torch's `@record` describes an exception."""
-        if self._root is None:
+        path = self._run.rank_log(generation, rank).with_suffix(".error.json")
+        if self._root is not None:
+            folder = self._attempt_folder(generation, self._generations[generation])
+            path = folder / str(self._config.local_rank(rank)) / "error.json"
+        if self._config.no_python and path.is_relative_to(self._run.path):
             # A wrapper may start a container, which cannot see the supervisor's descriptors.
-            run = RunDir(self._run.location) if self._config.no_python else self._run
-            return run.rank_log(generation, rank).with_suffix(".error.json")
-        folder = self._attempt_folder(generation, self._generations[generation])
-        return folder / str(self._config.local_rank(rank)) / "error.json"
+            return self._run.location / path.relative_to(self._run.path)
+        return path
 
     def last_words(self, generation: int, rank: int) -> str:
         """Of a rank that has ended without reporting why."""

@@ -51,8 +51,10 @@ def allow_connections(ranks: int) -> None:
 
 
 def _new_folder() -> str:
-    problem = ""
-    for parent in (os.environ.get("TMPDIR"), "/tmp", "/dev/shm", "/var/tmp"):
+    problem, usual = "", None
+    with suppress(OSError):
+        usual = tempfile.gettempdir()
+    for parent in (usual, "/tmp", "/dev/shm", "/var/tmp"):
         if parent and len(os.path.abspath(parent)) <= _LONGEST_TEMP_FOLDER and parent.isascii():
             try:
                 return tempfile.mkdtemp(prefix="ftsup-", dir=os.path.abspath(parent))

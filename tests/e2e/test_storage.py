@@ -106,6 +106,17 @@ def test_a_run_whose_directory_is_gone_stops_and_leaves_the_next_alone(run, new_
     assert successor.status()["ranks"] and not successor.events("run_ended")
 
 
+def test_output_under_the_run_directory_moves_with_it(run):
+    program = "until [ -e go ]; do sleep 0.05; done; echo after the move"
+    process = run.popen("--log-dir", run.dir / "kept", "-r3", "--no-python", "sh", "-c", program)
+    run.wait_for("training_started")
+    old, run.dir = run.dir, run.dir.rename(run.cwd / "moved")
+    (run.cwd / "go").touch()
+    assert process.wait(PATIENCE_S) == 0 and not old.exists()
+    (kept,) = run.dir.glob("kept/*/attempt_0/0/stdout.log")
+    assert kept.read_text() == "after the move\n"
+
+
 # The first manifest's sync stalls until the test has seen a later try succeed.
 STALLED_SYNC = """
     import os, time

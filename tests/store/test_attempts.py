@@ -87,3 +87,11 @@ def test_a_failure_always_has_a_reason():
     joins.fail("")
     logged = [order.event for order in joins.out.instructions if isinstance(order, do.Log)]
     assert "writer.log" in logged[-1].error
+
+
+def test_a_stop_tries_at_once_whatever_the_pause():
+    joins = Joins()
+    joins.write(5)
+    joins.fail()
+    joins.saver.finish("stop", 5)
+    assert joins.steps() == [5, 5]
