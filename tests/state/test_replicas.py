@@ -9,6 +9,7 @@ from torch import nn
 from ftsup.protocol.snapshot import Header
 from ftsup.supervisor.host.memory import OwnedMemory
 from ftsup.trainer.state import replicas, slots
+from ftsup.trainer.state.copier import CudaCopier
 from ftsup.trainer.state.optimizers import is_from_torch
 from tests.state import recipes
 from tests.state.saving import finish, tracking, write_part
@@ -73,6 +74,30 @@ def test_large_optimizer_state_is_checked_in_parts_and_whole_where_it_counts(mon
         assert whole and any(routine)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("may_defer", [True, False])
+def test_a_gpus_checksum_is_of_the_state_that_was_copied(monkeypatch, may_defer):
+    device, memory = torch.device("cuda", 0), OwnedMemory(ranks=1).pages
+    model = nn.Linear(2048, 2048, device=device)
+    optimizer = torch.optim.Adam(model.parameters())
+    state = tracking(0, 2, model=model, optimizer=optimizer)
+    monkeypatch.setattr(state, "_replicated_parameters", lambda: set(map(id, model.parameters())))
+    copier, own_slots = CudaCopier(device, may_defer), slots.Slots(memory, 0, device)
+    for _ in range(3):
+        model(torch.ones(2048, device=device)).sum().backward()
+        optimizer.step()
+        capture = state.capture()
+        expected = replicas.checksum_now(capture.replicas(), capture.plan.seed)
+        with copier.beside_training():
+            checksum = state.start_checksum(capture, None)
+        complete = copier.start(capture, own_slots.open(0, capture.plan, 0))
+        if may_defer:
+            copier.before_optimizer_step()
+        model.weight.data += 1
+        assert complete() and checksum() == expected
+    os.close(memory.fd)
+
+
 def test_parts_with_different_checksums_are_no_snapshot():
     memory = OwnedMemory(ranks=2).pages
     for slot, checksums in enumerate([(5, 5), (6, 7)]):
@@ -106,6 +131,9 @@ def test_only_what_differs_is_kept_for_each_rank_and_the_digest_does_not_show_ho
     model, state = replicated(monkeypatch, 1)
     state.restore(apart)
     assert model.bias.equal(models[1].bias) and list(state.fingerprints()) == [("model", "weight")]
+    assert state.notices.take() == []
+    (alone := tracking(model=nn.Linear(16, 16))).restore(apart)
+    assert "model.bias differed between the 2 ranks" in alone.notices.take()[0].text
     models[1].bias.copy_(bias)
     assert saved("alike again").digest() == alike.digest() != apart.digest()
 

@@ -21,7 +21,7 @@ from ftsup.trainer.runtime.optimizers import OptimizerWatch
 from ftsup.trainer.runtime.peers import Peers
 from ftsup.trainer.runtime.replicator import Replicator
 from ftsup.trainer.runtime.scheduling import queued_s
-from ftsup.trainer.runtime.untracked import untracked_state, warn_of_untracked
+from ftsup.trainer.runtime.untracked import UntrackedWatch
 from ftsup.trainer.state.tracked import TrackedState
 
 _OUTCOME_FLAGS = {
@@ -61,7 +61,7 @@ class SupervisedLoop:
         self._kept_step = 0
         """The step of the latest snapshot or save, good or not. -1 once it is known to be bad."""
         self._comparisons_left = 0
-        self._looks_for_untracked = False
+        self._untracked: UntrackedWatch | None = None
         self._requests = Flag.NONE
         """Agreed on, and not yet acted on."""
         self._interval = 1
@@ -78,7 +78,8 @@ class SupervisedLoop:
         self._last = max(first, last)
         # What the first start of a run has said, a recovery need not spend time on.
         is_new = order.source in ("start", "disk")
-        self._looks_for_untracked = is_new and self._state.rank == 0 and bool(self._state.objects)
+        if is_new and self._state.rank == 0 and self._state.objects:
+            self._untracked = UntrackedWatch(self._state)
         self._ballot.cast(self._ballot.open_round(), self._wishes() | Flag.START, 1, self._last)
         self.tell_notices()
         skipped = set(order.skipped_steps)
@@ -158,15 +159,12 @@ class SupervisedLoop:
         return stopping
 
     def _look_at_state(self) -> None:
-        state = self._state
         if self._comparisons_left:
             self._comparisons_left -= 1
             if self.keeper.compare_replicas():
                 self._comparisons_left = 0
-        if self._looks_for_untracked:
-            self._looks_for_untracked = False
-            found = untracked_state(state.objects.values(), state.parts.parameters.names)
-            warn_of_untracked(found, state.notices)
+        if self._untracked is not None:
+            self._untracked.end_step()
 
     def _keep_state(self, urgent: bool) -> None:
         every = self._agent.role.ckpt_every_steps

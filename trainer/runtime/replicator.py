@@ -117,7 +117,8 @@ class Replicator:
         self._group.exchange(outgoing, incoming)
         if incoming:
             memory.set_header(row, index, theirs)
-        return bool(incoming)
+        # Around the ring, so that unequal shares never pass for the snapshot that is safe.
+        return bool(incoming) and theirs.checksum == own.checksum
 
     def _swap(self, numbers: tuple[int, ...], to: int, source: int) -> list[int]:
         sent = torch.tensor(numbers, device="cpu")

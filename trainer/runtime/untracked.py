@@ -1,20 +1,27 @@
 """Finds objects in this process that hold training state, and that the script does not track."""
 
 import gc
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
 from ftsup.trainer.state.changes import instances_of
+from ftsup.trainer.state.codec import Tensors
+from ftsup.trainer.state.frames import bytes_of
+from ftsup.trainer.state.layout import local_part
 from ftsup.trainer.state.notices import Notices
+from ftsup.trainer.state.tracked import TrackedState
 
 _PARTS_DEPTH = 3
+_SAMPLED_WEIGHTS = 4
 
 
 def covered_by(tracked: Iterable[object]) -> set[int]:
@@ -43,42 +50,95 @@ def _items_of(value: Any) -> Iterable[object]:
     return value.values() if type(value) is dict else value
 
 
-def untracked_state(tracked: Iterable[object], saved_parameters: Iterable[int]) -> list[Any]:
-    """Those that are certain to be in use, after a first step."""
-    covered = covered_by(tracked) | set(saved_parameters)
+class UntrackedWatch:
+    """Looks through the process after the first step, and then now and again at a few weights."""
 
-    def look() -> list[Any]:
-        kinds = (Optimizer, LRScheduler, torch.amp.GradScaler, AveragedModel, _NormBase)
-        found = [each for each in instances_of(kinds) if id(each) not in covered]
-        # An average or a chain of schedulers stands for its parts.
-        parts = {key for each in found for key in covered_by([each]) - {id(each)}}
-        return [each for each in found if id(each) not in parts and _is_in_use(each, covered)]
+    def __init__(self, state: TrackedState) -> None:
+        self._state, self._steps = state, 0
+        self._samples: list[tuple[str, weakref.ref[torch.Tensor], bytes]] = []
 
-    if not look():
-        return []
-    # It may be one that the script has let go of.
-    gc.collect()
-    return look()
+    def end_step(self) -> None:
+        self._steps += 1
+        if self._steps == 1:
+            self._look_around()
+        elif self._steps.bit_count() == 1:
+            for kind, weight, before in self._samples:
+                if (tensor := weight()) is not None and _sample(tensor) not in (b"", before):
+                    _warn(
+                        kind, "whose weights change, and that is not tracked", self._state.notices
+                    )
+
+    def _look_around(self) -> None:
+        state = self._state
+        covered = covered_by(state.objects.values()) | state.parts.parameters.names.keys()
+        kinds = (Optimizer, LRScheduler, torch.amp.GradScaler, nn.Module)
+        found = [weakref.ref(each) for each in instances_of(kinds) if id(each) not in covered]
+        if _in_use(found):
+            # It may be one that the script has let go of.
+            gc.collect()
+            warn_of_untracked(_in_use(found), state.notices)
+        # A frozen teacher and an average of the weights look alike until one of them changes.
+        saved = {each.data_ptr() for each in _tensors_in_state_dicts(state)}
+        models = [each for ref in found if isinstance(each := ref(), nn.Module)]
+        inner = {id(child) for each in models for child in vars(each).get("_modules", {}).values()}
+        for model in models:
+            if (
+                id(model) in inner
+                or isinstance(model, AveragedModel)
+                or "_modules" not in vars(model)
+            ):
+                continue
+            weights = [each for each in model.parameters() if id(each) not in covered]
+            for each in weights[-_SAMPLED_WEIGHTS:]:
+                if (sample := _sample(each)) and local_part(each).data_ptr() not in saved:
+                    self._samples.append((type(model).__name__, weakref.ref(each), sample))
 
 
-def _is_in_use(value: Any, covered: set[int]) -> bool:
+def _tensors_in_state_dicts(state: TrackedState) -> list[torch.Tensor]:
+    """Of tracked objects that may hold a model out of sight."""
+    tensors: Tensors = {}
+    state.parts.capture_others(tensors)
+    return list(map(local_part, tensors.values()))
+
+
+def _sample(weight: torch.Tensor) -> bytes:
+    """Empty for one that has no data to read, as when it is lazy or FSDP2 has freed it."""
+    if type(weight) is not nn.Parameter and not isinstance(weight, DTensor):
+        return b""
+    local = local_part(weight).detach()
+    if local.is_meta or local.layout != torch.strided or not local.is_contiguous():
+        return b""
+    has_data = local.numel() and local.untyped_storage().nbytes()
+    return bytes(bytes_of(local.view(-1)[:64].clone())) if has_data else b""
+
+
+def _in_use(found: list[weakref.ref[Any]]) -> list[Any]:
+    alive = [each for ref in found if (each := ref()) is not None and _is_in_use(each)]
+    # An average or a chain of schedulers stands for its parts.
+    parts = {key for each in alive for key in covered_by([each]) - {id(each)}}
+    return [each for each in alive if id(each) not in parts]
+
+
+def _is_in_use(value: Any) -> bool:
     if isinstance(value, Optimizer):
-        groups = getattr(value, "param_groups", ())
-        unsaved = any(id(each) not in covered for group in groups for each in group["params"])
-        has_state = any(getattr(value, "state", {}).values())
-        return has_state or (unsaved and getattr(value, "_opt_called", False))
+        return bool(vars(value).get("state"))
     if isinstance(value, torch.amp.GradScaler):
         return value.is_enabled() and value._scale is not None
     if isinstance(value, _NormBase):
-        return value.training and value.track_running_stats and bool(value.num_batches_tracked)
-    return True
+        counter = value.num_batches_tracked if value.training else None
+        return counter is not None and not counter.is_meta and bool(counter)
+    return isinstance(value, LRScheduler | AveragedModel)
 
 
 def warn_of_untracked(found: Iterable[object], notices: Notices) -> None:
     for kind in sorted({type(each).__name__ for each in found}):
-        notices.add(
-            f"untracked {kind}",
-            f"the script uses a {kind} that is not tracked, so a recovery would start it afresh "
-            "and may change the result. Make it before job.steps(), and pass it, or the model "
-            "that has it, to job.track()",
-        )
+        _warn(kind, "that is not tracked", notices)
+
+
+def _warn(kind: str, what: str, notices: Notices) -> None:
+    notices.add(
+        f"untracked {kind}",
+        f"the script has an object of class {kind} {what}, so a recovery would start it afresh and "
+        "may change the result. Make it before job.steps(), and pass it, or the model that has "
+        "it, to job.track()",
+    )

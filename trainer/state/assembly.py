@@ -159,6 +159,12 @@ class Assembly:
         }
         return objects
 
+    def capture_others(self, tensors: Tensors) -> None:
+        """Only objects that are read through their state_dict(), which disturbs no model."""
+        for name, adapter in self._own.items():
+            if type(adapter) is StatefulAdapter:
+                _capture(name, adapter, tensors)
+
     def restore(
         self, objects: dict[str, Any], loader: Loader, hyperparameters: Source, randomness: bool
     ) -> None:

@@ -30,7 +30,7 @@ from ftsup.trainer.state.layout import (
     make_plan,
 )
 from ftsup.trainer.state.loader import Loader
-from ftsup.trainer.state.notices import Notices
+from ftsup.trainer.state.notices import Notices, some_of
 from ftsup.trainer.state.objects import GeneratorState
 from ftsup.trainer.state.optimizers import family_of, is_from_torch, is_optimizer, local_optimizer
 from ftsup.trainer.state.parameters import parameters_of
@@ -153,7 +153,9 @@ class TrackedState:
             elif path[:2] == INNER or is_optimizer(owner):
                 within = path[3:] if path[:2] == INNER else path[1:]
                 if path[:2] == INNER or isinstance(owner, Optimizer):
-                    found.role = "trained" if within[0] in ("state", "parameters") else "buffer"
+                    found.role = (
+                        "trained" if within[:1] in [("state",), ("parameters",)] else "buffer"
+                    )
                 found.is_strict = key in strict
             elif isinstance(owner, nn.Module):
                 # Frozen parameters and buffers may rightly hold infinities, as attention masks do.
@@ -251,5 +253,13 @@ class TrackedState:
         self._per_rank = frozenset(
             ref.path for each in saved.ranks for ref in each.refs if ref.per_rank
         )
+        if self._per_rank and len(saved.ranks) != self.world_size:
+            names = some_of(sorted(map(dotted, self._per_rank)))
+            self.notices.add(
+                "state of each rank",
+                f"{names} differed between the {len(saved.ranks)} ranks that saved, and rank R of "
+                f"{self.world_size} now has that of rank R modulo {len(saved.ranks)}. If it is "
+                "divided by rank, the result is wrong: resume with the former number of ranks",
+            )
         self.infinities.meant |= {name for each in saved.ranks for name in each.values.infinite}
         return own.values
