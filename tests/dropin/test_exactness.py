@@ -54,7 +54,7 @@ def test_many_ways_to_train_on_three_ranks_equal_plain_pytorch(run, start):
         *run.config(snapshot_every=1, ckpt_every=2), *faults(*planned), *command, start, code=-9
     )
     done = run.run(*command, start)
-    assert lines_with("result", done.stdout) == expected and len(expected) == 3 * 16
+    assert lines_with("result", done.stdout) == expected and len(expected) == 3 * 17
     report = run.report()
     assert incidents(report, "restored_from") == [("memory",)] * 3 + [("disk",)]
     redone = [count for (count,) in incidents(report, "steps_redone")]

@@ -16,6 +16,7 @@ from ftsup.protocol.snapshot import Header, SnapshotMemory, steps_between_snapsh
 from ftsup.protocol.text import clip
 from ftsup.trainer.runtime.agent import Agent
 from ftsup.trainer.runtime.fetch import fetched
+from ftsup.trainer.runtime.logged import Scalar
 from ftsup.trainer.runtime.peers import Peers
 from ftsup.trainer.runtime.replicator import Replicator
 from ftsup.trainer.state import dcp_writer
@@ -140,9 +141,13 @@ class Keeper:
         return finish
 
     @torch.no_grad()
-    def check(self, loss_is_finite: bool) -> Finish:
+    def check(self, loss: Scalar | None, is_final: bool = False) -> Finish:
         """What a snapshot would find out, with no copy."""
         with self._saving(True):
+            if self._state.device.type == "cuda":
+                torch.cuda.current_stream(self._state.device).synchronize()
+            # At the end no step is left to show that a new infinity does no harm.
+            loss_is_finite = not is_final and (loss is None or math.isfinite(loss.read()))
             capture = self._state.capture()
             pieces, sources = capture.plan.pieces, capture.sources()
             outcome, tensor = self._state.infinities.judge(pieces, sources, loss_is_finite)

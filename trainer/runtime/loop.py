@@ -181,8 +181,7 @@ class SupervisedLoop:
             self.keeper.note_cost(0.0 if hidden else time.monotonic() - queued_s() - began)
             self._report_step(finish, 0.0 if hidden else clock.lap())
         elif self._protection == "disk" and (urgent or doubtful):
-            loss = (self.metrics or {}).get("loss")
-            self._report_step(self.keeper.check(loss is None or math.isfinite(loss.read())), 0.0)
+            self._report_step(self.keeper.check((self.metrics or {}).get("loss")), 0.0)
             if urgent:
                 self._save_synchronously()
         else:
@@ -290,8 +289,7 @@ class SupervisedLoop:
             return
         # No step is left to report the outcome, so the last checkpoint is written here.
         done = msg.StepDone(self._done - 1, 0.0)
-        # Nor is one left to show that a new infinity does no harm.
-        self.keeper.check(loss_is_finite=False)(done, [])
+        self.keeper.check(None, is_final=True)(done, [])
         if done.outcome == "non_finite":
             self._agent.link.send(done)
             threading.Event().wait()

@@ -79,7 +79,7 @@ class _Wrapper:
         self._late = late
         """The script made it in its loop, maybe around other parameters than the first one had."""
         self._order: list[torch.Tensor] | None = None
-        self._order_is_final = False
+        self._order_is_final = self._all_have_rearranged = False
         modules = list(ddp.module.modules())
         self.is_adjustable = not (
             any(
@@ -111,10 +111,19 @@ class _Wrapper:
 
     def rearrange_now(self) -> None:
         """What its next forward pass would begin with. All ranks must call this together."""
-        if not self.ddp._has_rebuilt_buckets and self._follows_order:
+        ddp = self.ddp
+        if self._all_have_rearranged or not self._follows_order:
+            return
+        if not ddp._has_rebuilt_buckets:
             # It raises after an unfinished backward pass, as the next forward pass will.
             with suppress(RuntimeError):
-                self.ddp._has_rebuilt_buckets = self.ddp.reducer._rebuild_buckets()
+                ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+        if ddp._join_config.enable and (ddp.static_graph or not ddp.find_unused_parameters):
+            # A rank that has joined rearranges with the others, but makes no note of it.
+            flag = torch.tensor(int(ddp._has_rebuilt_buckets), device=ddp.device)
+            dist.all_reduce(flag, dist.ReduceOp.MAX, ddp.process_group)
+            ddp._has_rebuilt_buckets = bool(flag)
+        self._all_have_rearranged = ddp._has_rebuilt_buckets
 
     def order(self) -> list[torch.Tensor]:
         rearranged = self.ddp._has_rebuilt_buckets
@@ -184,7 +193,8 @@ class _Wrapper:
         if saved.rearranged:
             ddp.reducer._push_all_rebuilt_params()
         ddp._has_rebuilt_buckets = saved.rearranged and ddp.reducer._rebuild_buckets()
-        self._order, self._order_is_final = parameters, ddp._has_rebuilt_buckets
+        self._order = parameters
+        self._order_is_final = self._all_have_rearranged = ddp._has_rebuilt_buckets
         for parameter in frozen:
             parameter.requires_grad_(False)
         for parameter, gradient in held:

@@ -167,12 +167,18 @@ class OwnedState(Plain):
 
 
 class UnevenInputs(Plain):
+    uneven_from = 4
+
     def step(self, step):
         with self.model.join():
-            for part in range(1 + (RANK == 2 and step > 3)):
+            for part in range(1 + (RANK == 2 and step >= self.uneven_from)):
                 self.optimizer.zero_grad()
                 self.backward(step, part)
                 self.optimizer.step()
+
+
+class UnevenAtOnce(UnevenInputs):
+    uneven_from = 0
 
 
 class ZeroWithNewGroup(Plain):
