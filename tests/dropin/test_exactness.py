@@ -200,6 +200,8 @@ def test_what_is_not_tracked_is_named_at_the_first_step_or_when_it_appears(run):
     for step in steps(8):
         if step == 3:
             optimizer = torch.optim.RMSprop(net.parameters())
+        if step == 5:
+            optimizer = torch.optim.SGD(net.parameters())
         train(net, step)
         follower[0][2].bias.data.lerp_(net[2].bias.data, 0.1)
         torch.optim.Adagrad(net.parameters()).step()
@@ -210,7 +212,7 @@ def test_what_is_not_tracked_is_named_at_the_first_step_or_when_it_appears(run):
         steps_done += event["e"] == "step"
         if event["e"] == "protection_limited":
             named[event["topic"].removeprefix("untracked ")] = steps_done
-    assert named == {"StepLR": 0, "AveragedModel": 0, "ModuleList": 1, "RMSprop": 4}
+    assert named == {"StepLR": 0, "AveragedModel": 0, "ModuleList": 1, "RMSprop": 4, "SGD": 6}
 
 
 def test_logging_runs_no_collective_and_keeps_to_its_limits(run):

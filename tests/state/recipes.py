@@ -40,6 +40,28 @@ class Memory(nn.Module):
         return x + 0.1 * (carried + past + torch.rand((), generator=self.noise))
 
 
+class Follower(nn.Module):
+    """Copies of a weight that begin in its very memory, and part from it in different ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        weight = self.student.weight
+        self.teacher.requires_grad_(False).weight.data = weight.data
+        self.register_buffer("old", weight.data)
+        self.register_buffer("same", weight.data)
+        self.shadow, self.view = {"weight": weight.detach()}, weight.detach()
+
+    def forward(self, x):
+        weight = self.student.weight
+        self.teacher.weight.data = 0.9 * self.teacher.weight.data + 0.1 * weight.data
+        self.old = 0.8 * self.old + 0.2 * weight.data
+        self.shadow["weight"] = 0.7 * self.shadow["weight"] + 0.3 * weight.data
+        weight.uses = getattr(weight, "uses", 0) + 1
+        copies = self.old + self.same + self.shadow["weight"] + self.view
+        return self.student(x) + self.teacher(x) / weight.uses + 0.1 * x @ copies
+
+
 class Lookup(nn.Module):
     def __init__(self, sparse):
         super().__init__()
@@ -61,6 +83,9 @@ MIDDLES = {
     "memory": Memory,
     "observers": observed,
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)),
+    "old spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(WIDTH, WIDTH)),
+    "old weight norm": lambda: nn.utils.weight_norm(nn.Linear(WIDTH, WIDTH)),
+    "follower": Follower,
     "embedding": lambda: Lookup(sparse=False),
 }
 

@@ -140,8 +140,13 @@ def test_a_flag_does_not_come_back_without_what_it_stands_for(tmp_path, warm_up)
     [
         (lambda model, _: setattr(model[0], "act", torch.relu), "changed model.0.act"),
         (lambda model, _: model[0].register_forward_hook(print), "changed model.0 (hooks)"),
+        (lambda model, _: model[0].weight.register_hook(abs), "changed model.0.weight (hooks)"),
+        (lambda _, optimizer: optimizer.register_step_pre_hook(print), "changed optimizer (hooks)"),
+        (lambda model, _: model._forward_hooks.clear(), "changed model (hooks)"),
+        (lambda model, _: setattr(model, "view", model[0].weight.data[0]), "changed model.view"),
+        (lambda model, _: nn.utils.remove_spectral_norm(model[1]), "rebuilt model.1 in a way"),
         (lambda model, _: setattr(model, "log", list(range(10**5))), "changed model.log"),
-        (lambda model, _: model.append(nn.Linear(2, 2).apply(with_hook)), "added model.1"),
+        (lambda model, _: model.append(nn.Linear(2, 2).apply(with_hook)), "added model.2"),
         (
             lambda _, optimizer: optimizer.add_param_group({"params": [torch.ones(1)]}),
             "belongs to no tracked model",
@@ -149,7 +154,8 @@ def test_a_flag_does_not_come_back_without_what_it_stands_for(tmp_path, warm_up)
     ],
 )
 def test_a_change_that_no_restart_would_repeat_is_named_once(change, words):
-    model = nn.Sequential(nn.Linear(2, 2))
+    model = nn.Sequential(nn.Linear(2, 2), nn.utils.spectral_norm(nn.Linear(2, 2)))
+    model.register_forward_hook(print)
     state = tracking(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters())))
     state.parts.begin_loop(False)
     state.capture()

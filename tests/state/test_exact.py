@@ -10,7 +10,7 @@ from tests.state import recipes
 from tests.state.recipes import STEPS, Recipe, Script
 from tests.state.saving import save, tracking
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 DRAWS = int(os.environ.get("FTSUP_TEST_DRAWS", "120"))
 
@@ -69,6 +69,12 @@ def test_a_drawn_run_is_exact(tmp_path, seed):
 @pytest.mark.parametrize("optimizer", recipes.OPTIMIZERS)
 def test_every_optimizer_is_exact(tmp_path, optimizer):
     check(Recipe(optimizer=optimizer), tmp_path, [5], warm_up=True)
+
+
+@pytest.mark.parametrize("warm_up", [False, True])
+@pytest.mark.parametrize("middle", recipes.MIDDLES)
+def test_every_model_is_exact(tmp_path, middle, warm_up):
+    check(Recipe(middle), tmp_path, [3, 6], warm_up)
 
 
 @pytest.mark.parametrize("change", recipes.CHANGES)

@@ -80,6 +80,7 @@ class SupervisedLoop:
         is_new = order.source in ("start", "disk")
         if is_new and self._state.rank == 0 and self._state.objects:
             self._untracked = UntrackedWatch(self._state)
+            self._optimizers.first_optimizers = self._untracked.optimizers
         self._ballot.cast(self._ballot.open_round(), self._wishes() | Flag.START, 1, self._last)
         self.tell_notices()
         skipped = set(order.skipped_steps)

@@ -1,8 +1,7 @@
 """What the runtime does around the steps of optimizers."""
 
-import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ftsup.trainer.runtime.untracked import covered_by, warn_of_untracked
+from ftsup.trainer.state.optimizers import has_groups
 from ftsup.trainer.state.parameters import parameters_of
 from ftsup.trainer.state.tracked import TrackedState
 
@@ -26,8 +26,12 @@ class OptimizerWatch:
                 self._names.setdefault(id(optimizer), set()).add(name)
         self._stepped: set[str] = set()
         self._step_number = 0
-        self._untracked: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        """When each first stepped. Never, for one that has been dealt with."""
+        self._untracked: weakref.WeakKeyDictionary[Optimizer, tuple[int, set[str]]]
+        self._untracked = weakref.WeakKeyDictionary()
+        """When each first stepped, and the tracked optimizers that have its parameters too."""
+        self._told: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.first_optimizers: Container[Optimizer] | None = None
+        """Those that were there after the first step, if anyone has looked."""
         self._buffers: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self.hook = register_optimizer_step_pre_hook(torch.compiler.disable(self._on_step))
 
@@ -44,13 +48,23 @@ class OptimizerWatch:
             self._note_untracked(optimizer)
 
     def _note_untracked(self, optimizer: Optimizer) -> None:
+        """It may have taken a tracked one's place, for whose step snapshots must then not wait."""
+        if optimizer not in self._untracked:
+            own, families = set(map(id, parameters_of([optimizer]))), self._state.parts.families
+            trained = {
+                name: parameters_of(filter(has_groups, each)) for name, each in families.items()
+            }
+            replaces = {name for name, each in trained.items() if not own.isdisjoint(map(id, each))}
+            self._untracked[optimizer] = self._step_number, replaces
+        first, replaces = self._untracked[optimizer]
         # One that is made anew in each step, as for an inner loop, carries nothing over.
-        first = self._untracked.setdefault(optimizer, self._step_number)
-        if first < self._step_number and any(optimizer.state.values()):
-            self._untracked[optimizer] = sys.maxsize
-            if id(optimizer) in covered_by(self._state.objects.values()):
-                return
-            warn_of_untracked([optimizer], self._state.notices)
+        if first < self._step_number:
+            self._stepped |= replaces
+            is_late = self.first_optimizers is not None and optimizer not in self.first_optimizers
+            if optimizer not in self._told and (optimizer.state or (is_late and replaces)):
+                self._told.add(optimizer)
+                if id(optimizer) not in covered_by(self._state.objects.values()):
+                    warn_of_untracked([optimizer], self._state.notices)
 
     def begin_step(self, skip: bool) -> None:
         """A skipped step runs, so that loaders and schedulers advance, but changes no model."""

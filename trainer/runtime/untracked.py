@@ -55,6 +55,8 @@ class UntrackedWatch:
 
     def __init__(self, state: TrackedState) -> None:
         self._state, self._steps = state, 0
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """The untracked ones that are there after the first step."""
         self._samples: list[tuple[str, weakref.ref[torch.Tensor], bytes]] = []
 
     def end_step(self) -> None:
@@ -73,6 +75,7 @@ class UntrackedWatch:
         covered = covered_by(state.objects.values()) | state.parts.parameters.names.keys()
         kinds = (Optimizer, LRScheduler, torch.amp.GradScaler, nn.Module)
         found = [weakref.ref(each) for each in instances_of(kinds) if id(each) not in covered]
+        self.optimizers.update(each for ref in found if isinstance(each := ref(), Optimizer))
         if _in_use(found):
             # It may be one that the script has let go of.
             gc.collect()

@@ -69,6 +69,12 @@ class ModuleAdapter:
             str(self._paths[key][1]): value for key, value in entries.items() if id(value) in live
         }
         """The entries that are its own parameters and buffers."""
+        places = {
+            clean_name(self.module, f"{prefix}.{name}".lstrip(".")): (module._buffers, name)
+            for prefix, module in self.module.named_modules()
+            for name in module._buffers
+        }
+        self.buffer_places = {key: place for key, place in places.items() if key in self.live}
         # Extra state, sparse tensors and hooks that compute their entries need the slow way.
         self._direct = all(id(value) in live and not value.is_sparse for value in entries.values())
         self._tensors: Tensors = {self._paths[key]: entries[key] for key in entries if self._direct}

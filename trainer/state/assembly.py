@@ -9,7 +9,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ftsup.trainer.state import optimizers as optim
 from ftsup.trainer.state.adapters import Adapter, ModuleAdapter
-from ftsup.trainer.state.attributes import AttributeAdapter, Owner
+from ftsup.trainer.state.aliases import AliasAdapter
+from ftsup.trainer.state.attributes import AttributeAdapter
 from ftsup.trainer.state.codec import Tensors, UnsavableState
 from ftsup.trainer.state.ddp import DdpAdapter, WrapperFinder
 from ftsup.trainer.state.gradients import GradientAdapter
@@ -23,6 +24,7 @@ from ftsup.trainer.state.objects import (
     RandomnessAdapter,
     StatefulAdapter,
 )
+from ftsup.trainer.state.owners import OptimizerOwner, ParametersOwner
 from ftsup.trainer.state.parameters import Parameters
 from ftsup.trainer.state.structure import StructureAdapter
 
@@ -53,6 +55,8 @@ class Assembly:
         self.families = {name: list(family.values()) for name, family in families.items()}
         """For each tracked optimizer, itself and all that it wraps."""
         self.parameters = Parameters(models, self.optimizers)
+        # First, since watching a tensor can add to the users of its memory.
+        aliases = {name: AliasAdapter(model) for name, model in models.items()}
 
         self._own: dict[str, Adapter] = dict(models)
         self._inner: dict[str, optim.InnerOptimizerAdapter] = {}
@@ -67,6 +71,7 @@ class Assembly:
                 self._add_optimizer(name, families[name])
             else:
                 self._add_other(name, value)
+        self._add_attributes("").watch({"": ParametersOwner(self.parameters)})
         self._randomness = RandomnessAdapter(device)
         trained = {
             name: list(filter(optim.has_groups, each)) for name, each in self.families.items()
@@ -78,6 +83,7 @@ class Assembly:
             "hyperparameters": self._settings,
             "attributes": self._attributes,
             "structure": self._structures,
+            "aliases": aliases,
             "training": {"gradients": self.gradients, "ddp": self.ddp},
         }
 
@@ -105,14 +111,8 @@ class Assembly:
             if groups_seen.isdisjoint(groups := set(map(id, optimizer.param_groups))):
                 self._settings[label] = HyperparameterAdapter(label, optimizer, self._notices)
                 groups_seen |= groups
-        # torch's own classes keep nothing but caches in their attributes.
-        custom = {
-            within: Owner(each, optim.NOT_STATE)
-            for within, each in family.items()
-            if not type(each).__module__.startswith("torch.")
-        }
-        if custom:
-            self._add_attributes(name).watch(custom)
+        owners = {within: OptimizerOwner(each) for within, each in family.items()}
+        self._add_attributes(name).watch(dict(owners))
 
     def _add_other(self, name: str, value: Any) -> None:
         if isinstance(value, GeneratorState.KINDS):
@@ -176,6 +176,10 @@ class Assembly:
         self._refresh()
         for parameter in self.parameters.named.values():
             parameter.grad = None
+        for attributes in self._attributes.values():
+            attributes.undo()
+        restore_extras("aliases")
+        self._refresh()
         restore_extras("structure")
         self._refresh()
         for name, adapter in self._own.items():

@@ -6,13 +6,11 @@ edits before a resume takes effect.
 """
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.nn.utils.prune import BasePruningMethod
 
 from ftsup.trainer.state.changes import (
     MAPPINGS,
@@ -33,102 +31,14 @@ from ftsup.trainer.state.codec import (
 from ftsup.trainer.state.loader import Loader
 from ftsup.trainer.state.notices import BEFORE_LOAD, Notices, some_of
 from ftsup.trainer.state.objects import GeneratorState
+from ftsup.trainer.state.owners import ABSENT, NEVER_SET, Owner
 from ftsup.trainer.state.parameters import Parameters
 
-_ABSENT = object()
-_NEVER_SET = Baseline(_ABSENT)
-# A larger tensor that is still part of a graph is an activation, kept for a look at it.
-_ACTIVATION_BYTES = 1 << 20
 # An attribute that grows with every step must not make snapshots ever slower.
 _MOST_ITEMS, _ITEMS_IN_A_TENSOR = 8192, 32
-_MODULE_OWN = frozenset(vars(nn.Module())) - {"training"}
-_HOOKS = [name for name in sorted(_MODULE_OWN) if name.endswith("_hooks")]
-# Both follow from an RNN's parameters, and it renews them by itself.
-_DERIVED = {"_flat_weights", "_flat_weight_refs"}
 
 Changes = dict[str, dict[str, tuple[str, Any]]]
 """By owner and attribute: how to apply a value, and the value."""
-
-
-class Owner:
-    """An object whose attributes are watched."""
-
-    def __init__(self, value: Any, ignored: Collection[str] = ()) -> None:
-        self.value, self._ignored = value, ignored
-        self._slots = [name for kind in type(value).__mro__ for name in _slots_of(kind)]
-        self.baselines: dict[str, Baseline] = {}
-
-    def tables(self) -> list[Any] | None:
-        """Live collections that hold all the attributes, if there are such."""
-        return None if self._slots else [getattr(self.value, "__dict__", {}).values()]
-
-    def read(self) -> dict[str, Any]:
-        found = {
-            name: getattr(self.value, name) for name in self._slots if hasattr(self.value, name)
-        }
-        found |= getattr(self.value, "__dict__", {})
-        return {name: value for name, value in found.items() if name not in self._ignored}
-
-    def write(self, name: str, value: Any) -> None:
-        if value is not _ABSENT:
-            object.__setattr__(self.value, name, value)
-        elif name in self.read():
-            object.__delattr__(self.value, name)
-
-    def is_state(self, name: str, value: Any) -> bool:
-        in_a_graph = isinstance(value, torch.Tensor) and value.grad_fn is not None
-        return not in_a_graph or value.nbytes <= _ACTIVATION_BYTES
-
-    def changed(self) -> dict[str, Any]:
-        now = dict.fromkeys(self.baselines, _ABSENT) | self.read()
-        return {
-            name: value
-            for name, value in now.items()
-            if not self.baselines.get(name, _NEVER_SET).matches(value)
-            and self.is_state(name, value)
-        }
-
-
-def _slots_of(kind: type) -> list[str]:
-    slots = vars(kind).get("__slots__", ())
-    return [name for name in ([slots] if isinstance(slots, str) else slots) if name[:2] != "__"]
-
-
-class ModuleOwner(Owner):
-    """Non-persistent buffers count as attributes. So do hooks, though they can never be saved."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.value, self.baselines = module, {}
-        self._class = type(module)
-
-    def tables(self) -> list[Any] | None:
-        module = self.value
-        tables = vars(module), module._buffers, module._forward_hooks, module._forward_pre_hooks
-        return [table.values() for table in tables]
-
-    def read(self) -> dict[str, Any]:
-        module, own = self.value, vars(self.value)
-        found = {name: own[name] for name in own if name not in _MODULE_OWN}
-        for name in module._non_persistent_buffers_set & module._buffers.keys():
-            found[name] = module._buffers[name]
-        hooks = [hook for name in _HOOKS for hook in own[name].values()]
-        if hooks := [hook for hook in hooks if not isinstance(hook, BasePruningMethod)]:
-            found["(hooks)"] = tuple(hooks)
-        if type(module) is not self._class:
-            found["(class)"] = type(module)
-        return {name: value for name, value in found.items() if name not in _DERIVED}
-
-    def write(self, name: str, value: Any) -> None:
-        if name in self.value._non_persistent_buffers_set and name in self.value._buffers:
-            self.value._buffers[name] = None if value is _ABSENT else value
-        elif value is _ABSENT:
-            vars(self.value).pop(name, None)
-        else:
-            vars(self.value)[name] = value
-
-    def is_state(self, name: str, value: Any) -> bool:
-        # The next round of pruning ranks the masked weights of the latest forward pass.
-        return f"{name}_orig" in self.value._parameters or super().is_state(name, value)
 
 
 class AttributeAdapter:
@@ -148,13 +58,15 @@ class AttributeAdapter:
         """The owners that have to be read even if `_members` sees no change."""
         self._looping = False
         self._first_step: dict[tuple[str, str], Baseline] | None = None
-        self.is_complete = True
-        """Whether the latest capture holds all that had changed."""
+        self.unsavable: set[str] = set()
+        """The owners of which the latest capture lacks something that had changed."""
 
     def watch(self, owners: dict[str, Owner], are_new: bool = False) -> None:
         """All of a new owner's attributes count as changed. It replaces the earlier new ones."""
         if are_new:
-            self._owners = {key: each for key, each in self._owners.items() if each.baselines}
+            self._owners = {key: each for key, each in self._owners.items() if not each.is_new}
+            for owner in owners.values():
+                owner.is_new = True
         else:
             for owner in owners.values():
                 self._accept(owner, owner.read())
@@ -164,7 +76,7 @@ class AttributeAdapter:
 
     def _accept(self, owner: Owner, values: dict[str, Any]) -> None:
         for name, value in values.items():
-            owner.baselines[name] = baseline_of(value, self._parameters.names)
+            owner.baselines[name] = baseline_of(value, self._parameters)
 
     def _changed(self) -> list[tuple[str, str, Any]]:
         if self._members.have_changed() or self._busy is None:
@@ -190,20 +102,20 @@ class AttributeAdapter:
         """What the script has set up by now, it sets up at every start."""
         self._looping = True
         for label, name, value in self._changed():
-            if self._owners[label].baselines and self._encode(label, name, value, {}) is None:
+            if not self._owners[label].is_new and self._encode(label, name, value, {}) is None:
                 self._accept(self._owners[label], {name: value})
 
     def capture(self, tensors: Tensors) -> Any:
         changed = self._changed()
         if not changed and (self._first_step is not None or not self._looping):
-            self.is_complete = True
+            self.unsavable = set()
             return None
         found: Tensors = {}
         encoded = {(at, name): self._encode(at, name, value, found) for at, name, value in changed}
         unsavable = [key for key, data in encoded.items() if data is None]
-        self.is_complete = not unsavable
+        self.unsavable = {label for label, _ in unsavable}
         if self._looping and self._first_step is None:
-            marks = self._parameters.names
+            marks = self._parameters
             self._first_step = {(at, name): baseline_of(new, marks) for at, name, new in changed}
         if unsavable and not self._notices.has_before_load:
             self._warn(changed, unsavable)
@@ -219,7 +131,7 @@ class AttributeAdapter:
             for label, name, value in changed
             if self._first_step is not None
             and name != "training"
-            and not self._first_step.get((label, name), _NEVER_SET).matches(value)
+            and not ((first := self._first_step.get((label, name))) and first.matches(value))
         ]
         if later:
             names, causes = (some_of(map(self._full_name, keys)) for keys in (later, unsavable))
@@ -227,7 +139,7 @@ class AttributeAdapter:
             self._notices.add(
                 f"attributes of {self._name}",
                 f"the script has changed {names}, which a restart would not bring back{why}. If "
-                f"training depends on it, keep it in a tensor or a number, or {BEFORE_LOAD}",
+                f"training depends on it, {BEFORE_LOAD}",
             )
 
     def _full_name(self, key: tuple[str, str]) -> str:
@@ -236,11 +148,11 @@ class AttributeAdapter:
 
     def _encode(self, label: str, name: str, value: Any, tensors: Tensors) -> list[Any] | None:
         """None for a value that cannot be saved."""
-        if name.startswith("("):
+        if name.endswith(")"):
             return None
-        if value is _ABSENT:
+        if value is ABSENT:
             return ["delete", None]
-        in_place = value is self._owners[label].baselines.get(name, _NEVER_SET).value
+        in_place = self._owners[label].baselines.get(name, NEVER_SET).is_in_place(value)
         how = "update" if in_place else "set"
         found: Tensors = {}
         try:
@@ -273,6 +185,9 @@ class AttributeAdapter:
                 item = kind(map(visit, item), *([bound] if bound else []))
             elif hasattr(kind, "keys") or (isinstance(item, torch.Tensor) and not _is_plain(item)):
                 raise UnsavableState(kind.__name__)
+            elif isinstance(item, torch.Tensor) and self._parameters.has_memory_of(item):
+                # A copy would no longer follow the parameter.
+                raise UnsavableState("a view")
             return item
 
         return visit(value)
@@ -290,7 +205,7 @@ class AttributeAdapter:
         return changes
 
     def apply(self, changes: Changes) -> None:
-        self._undo()
+        """After `undo`."""
         for label in changes.keys() & self._owners.keys():
             owner = self._owners[label]
             now = owner.read()
@@ -298,9 +213,9 @@ class AttributeAdapter:
                 owner.write(name, _APPLY[how](now.get(name), value))
         self._busy = None
 
-    def _undo(self) -> None:
-        """Back to what the script gave, after a warm-up."""
-        changed = [each for each in self._changed() if self._owners[each[0]].baselines]
+    def undo(self) -> None:
+        """Back to what the script gave. Before any load, as it may write into a buffer's memory."""
+        changed = [each for each in self._changed() if not self._owners[each[0]].is_new]
         stays = {(at, name) for at, name, new in changed if not self._encode(at, name, new, {})}
         for label, name, value in changed:
             owner = self._owners[label]
@@ -308,7 +223,7 @@ class AttributeAdapter:
             if (label, name) in stays or (stays and is_flag):
                 self._accept(owner, {name: value})
             else:
-                owner.write(name, owner.baselines.get(name, _NEVER_SET).put_back())
+                owner.write(name, owner.baselines.get(name, NEVER_SET).put_back())
         for owner in self._owners.values():
             for baseline in owner.baselines.values():
                 baseline.drop_copy()
@@ -341,7 +256,7 @@ def _seed(generator: Any, state: Any) -> Any:
 
 _APPLY: dict[str, Callable[[Any, Any], Any]] = {
     "set": lambda old, new: new,
-    "delete": lambda old, new: _ABSENT,
+    "delete": lambda old, new: ABSENT,
     "update": _update,
     "seed": _seed,
 }

@@ -6,10 +6,11 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable
 from itertools import chain
 from operator import attrgetter, is_
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import nn
 
 from ftsup.trainer.state.objects import GeneratorState
 
@@ -44,6 +45,22 @@ def instances_of(kinds: tuple[type, ...]) -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 
 
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """With some other tensor, anywhere in the process."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    # The tensor is one user of its storage, and the object that stands for that here is another.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+class Saved(Protocol):
+    """The tensors whose contents are saved elsewhere."""
+
+    def has(self, tensor: torch.Tensor) -> bool: ...
+
+    def has_memory_of(self, tensor: torch.Tensor) -> bool: ...
+
+
 class Baseline:
     """A value as it was. This class serves for those that change only by being replaced."""
 
@@ -58,6 +75,10 @@ class Baseline:
             kind is type(self.value) and kind in _SCALARS and value == self.value
         )
 
+    def is_in_place(self, value: Any) -> bool:
+        """Whether `value` is the same object, in the same memory."""
+        return value is self.value
+
     def keep_copy(self) -> None:
         """Make `put_back` work for a large value too, until `drop_copy`."""
 
@@ -69,8 +90,7 @@ class Baseline:
         return self.value
 
 
-def baseline_of(value: Any, saved_elsewhere: Collection[int], depth: int = 0) -> Baseline:
-    """`saved_elsewhere` has the ids of tensors whose contents are of no interest here."""
+def baseline_of(value: Any, saved_elsewhere: Saved, depth: int = 0) -> Baseline:
     kind = type(value)
     if kind in MAPPINGS + SEQUENCES and depth < _MOST_DEPTH:
         return _Container(value, saved_elsewhere, depth)
@@ -78,9 +98,24 @@ def baseline_of(value: Any, saved_elsewhere: Collection[int], depth: int = 0) ->
         return _Array(value)
     if issubclass(kind, GeneratorState.KINDS):
         return _Generator(value)
-    if issubclass(kind, torch.Tensor) and id(value) not in saved_elsewhere:
-        return Baseline(value) if value.is_inference() or value.is_meta else _Tensor(value)
-    return Baseline(value)
+    if not issubclass(kind, torch.Tensor) or saved_elsewhere.has(value):
+        return Baseline(value)
+    if saved_elsewhere.has_memory_of(value):
+        return _Alias(value, saved_elsewhere)
+    return Baseline(value) if value.is_inference() or value.is_meta else _Tensor(value)
+
+
+class _Alias(Baseline):
+    """A view of a parameter, which needs no saving for as long as it is one."""
+
+    can_mutate = True
+
+    def __init__(self, value: torch.Tensor, saved_elsewhere: Saved) -> None:
+        super().__init__(value)
+        self._saved_elsewhere = saved_elsewhere
+
+    def matches(self, value: Any) -> bool:
+        return value is self.value and self._saved_elsewhere.has_memory_of(value)
 
 
 class _Tensor(Baseline):
@@ -88,18 +123,21 @@ class _Tensor(Baseline):
 
     def __init__(self, value: torch.Tensor) -> None:
         super().__init__(value)
-        self._version = value._version
+        self._version, self._address = value._version, _address(value)
         # A write through `.data` leaves the version as it is. Comparing on a GPU would wait for it.
         plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
         self._compared = plain and value.nbytes <= _SMALL_BYTES
         self._copy = value.detach().clone() if self._compared else None
 
     def matches(self, value: Any) -> bool:
-        if value is not self.value:
+        if not self.is_in_place(value):
             return False
         if self._compared and self._copy is not None:
             return value.dtype == self._copy.dtype and torch.equal(value, self._copy)
         return bool(value._version == self._version)
+
+    def is_in_place(self, value: Any) -> bool:
+        return value is self.value and _address(value) == self._address
 
     def keep_copy(self) -> None:
         if self._copy is None and type(self.value) is torch.Tensor:
@@ -107,8 +145,10 @@ class _Tensor(Baseline):
 
     def put_back(self) -> Any:
         if self._copy is not None:
-            if (self.value.shape, self.value.dtype) != (self._copy.shape, self._copy.dtype):
+            has_moved = _address(self.value) != self._address
+            if has_moved or kind_of(self.value) != kind_of(self._copy):
                 self.value.data = self._copy.to(self.value.device, copy=True)
+                self._address = _address(self.value)
             elif not self.matches(self.value):
                 self.value.copy_(self._copy)
             self._version = self.value._version
@@ -117,6 +157,10 @@ class _Tensor(Baseline):
     def drop_copy(self) -> None:
         if not self._compared:
             self._copy = None
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() if tensor.layout == torch.strided else 0
 
 
 class _Array(Baseline):
@@ -153,7 +197,7 @@ class _Generator(Baseline):
 
 
 class _Container(Baseline):
-    def __init__(self, value: Any, saved_elsewhere: Collection[int], depth: int) -> None:
+    def __init__(self, value: Any, saved_elsewhere: Saved, depth: int) -> None:
         super().__init__(value)
         self._copy = copy.copy(value)
         items = _items(value) if len(value) <= _MOST_ITEMS else []

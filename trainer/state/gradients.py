@@ -67,6 +67,8 @@ class _Group:
                     old = parameter.grad
                     found.append(old if old is None else _values(old).any())
 
+            # For the watch on parameters' hooks to pass over.
+            before_accumulation.is_ftsups = True  # type: ignore[attr-defined]
             hook = unserializable_hook(before_accumulation)
             self._hook = parameter.register_hook(hook)
 

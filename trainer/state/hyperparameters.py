@@ -95,7 +95,8 @@ class HyperparameterAdapter:
         told = [
             f"{self._label(path)} {now[path]!r} replaces {value!r}"
             for path, value in edits.items()
-            if not _follows_schedule(path, now)
+            # The optimizer's warning has the rate.
+            if not _follows_schedule(path, now) and "base_lrs" not in path
         ]
         if told:
             self._notices.add(

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from ftsup.trainer.state.adapters import ModuleAdapter
-from ftsup.trainer.state.changes import identical
+from ftsup.trainer.state.changes import identical, shares_memory
+from ftsup.trainer.state.layout import local_part
 
 
 class Parameters:
     def __init__(self, modules: dict[str, ModuleAdapter], optimizers: dict[str, Any]) -> None:
         self._modules, self._optimizers = modules, optimizers
         self._seen: list[object] = [None]
+        self._by_memory: dict[int, torch.Tensor] = {}
         self.version = 0
         """Goes up whenever a name or a group has changed."""
         self.names: dict[int, str] = {}
@@ -44,9 +46,29 @@ class Parameters:
                 for index, tensor in enumerate(group["params"]):
                     self._add(f"{owner}.{place_name(number, index)}", tensor)
 
+    def has(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self.names
+
+    def has_memory_of(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a view of a parameter, or a parameter is one of it."""
+        if not shares_memory(tensor) or not tensor.numel():
+            return False
+        address = tensor.untyped_storage().data_ptr()
+        known = self._by_memory.get(address)
+        # An activation is often a view, and must not cost a look at every parameter.
+        if (known is None and tensor.grad_fn is None) or (
+            known is not None and _memory_of(known) != address
+        ):
+            self._by_memory = {_memory_of(each): each for each in self.named.values()}
+        return address in self._by_memory
+
     def _add(self, name: str, parameter: torch.Tensor) -> None:
         if id(parameter) not in self.names:
             self.names[id(parameter)], self.named[name] = name, parameter
+
+
+def _memory_of(parameter: torch.Tensor) -> int:
+    return 0 if parameter.is_sparse else local_part(parameter).untyped_storage().data_ptr()
 
 
 def place_name(group: int, index: int) -> str:

@@ -14,11 +14,12 @@ from torch import nn
 from torch.nn.utils import prune
 
 from ftsup.trainer.state.adapters import ModuleAdapter, wrapped_by
-from ftsup.trainer.state.attributes import AttributeAdapter, ModuleOwner, Owner
+from ftsup.trainer.state.attributes import AttributeAdapter
 from ftsup.trainer.state.changes import kind_of
 from ftsup.trainer.state.codec import Tensors
 from ftsup.trainer.state.loader import Loader
 from ftsup.trainer.state.notices import BEFORE_LOAD, Notices, some_of
+from ftsup.trainer.state.owners import ModuleOwner, Owner
 from ftsup.trainer.state.saved import StateMismatch
 
 _NEW = "+"
@@ -111,14 +112,20 @@ class StructureAdapter:
             _classes().get(_class_name(kind), [kind]) == [kind]
             for kind in {type(_unwrapped(each)) for each in new.values()}
         )
-        can_be_built = not new or (kinds_are_known and self._attributes.is_complete)
-        if not can_be_built and not self._notices.has_before_load:
-            name = self._model.name
+        # A module's hook or class may depend on its members, and any may be a new module's.
+        unsavable = self._attributes.unsavable
+        can_be_built = kinds_are_known and not (
+            unsavable if new else unsavable & self._nodes.keys()
+        )
+        is_told = can_be_built or self._notices.has_before_load
+        if not is_told and (new or kinds.keys() != first.keys()):
+            name, labels = self._model.name, new or self._nodes
+            names = some_of(f"{name}.{label.lstrip(_NEW)}".rstrip(".") for label in labels)
             self._notices.add(
                 f"modules of {name}",
-                f"the script has added {some_of(f'{name}.{label[1:]}' for label in new)}, which "
-                "ftsup cannot build by itself, so no restart could load what is saved from now "
-                f"on. Add it before job.steps(), or {BEFORE_LOAD}",
+                f"the script has {'added' if new else 'rebuilt'} {names} in a way that ftsup "
+                "cannot repeat, so no restart could load what is saved from now on. Do it before "
+                f"job.steps(), or {BEFORE_LOAD}",
             )
         reshaped = [key for key, kind in kinds.items() if kind != first.get(key)]
         return _Changes(self._nodes, reshaped, can_be_built)
