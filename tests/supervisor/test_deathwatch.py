@@ -1,5 +1,6 @@
 """Real processes die, or seem to, and only a death by a signal is reported."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -35,6 +36,8 @@ def watched():
     with subprocess.Popen([sys.executable, "-c", CHILD], **pipes) as child:
         child.stdout.readline()
         loop, heard = Loop(0.0), []
+        # Earlier tests' loops must not close their descriptors while these are counted.
+        gc.collect()
         before = psutil.Process().num_fds()
         DeathWatch(loop).add(child.pid, heard.append)
         assert psutil.Process().num_fds() == before + 2
