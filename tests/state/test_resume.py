@@ -144,6 +144,16 @@ def test_random_numbers_and_buffers_are_each_ranks_own(tmp_path):
         assert (draw(), norm.running_mean.tolist()) == expected[rank]
 
 
+def test_every_draw_between_two_snapshots_is_noticed():
+    draws = [random.random, lambda: random.gauss(0, 1), np.random.rand, np.random.randn]
+    draws += [lambda: torch.randn(1).item(), lambda: np.random.seed(3), lambda: None]
+    seed(0)
+    state, order = tracking(), random.Random(0)
+    for _ in range(300):
+        order.choice(draws)()
+        assert state.capture().objects["ftsup"] == tracking().capture().objects["ftsup"]
+
+
 @pytest.mark.parametrize("warmed_up", [False, True])
 def test_a_restore_allocates_only_the_optimizer_state_that_is_missing(warmed_up):
     def build(steps):

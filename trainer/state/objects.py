@@ -1,5 +1,6 @@
 """How objects other than models and optimizers give up their state and take it back."""
 
+import _random
 import ctypes
 import gc
 import random
@@ -13,6 +14,9 @@ import torch
 from ftsup.protocol.errors import DoNotRetry
 from ftsup.trainer.state.codec import Tensors, decode, encode
 from ftsup.trainer.state.loader import Loader
+
+# 624 words and a position.
+_TWISTER_BYTES = 625 * 4
 
 
 class StatefulAdapter:
@@ -113,28 +117,31 @@ class RandomnessAdapter:
         self._encoded: dict[str, tuple[object, Any]] = {}
 
     def capture(self, tensors: Tensors) -> Any:
-        # Most scripts leave most of them alone, and encoding one costs more than looking at it.
+        # Most scripts leave most of them alone, and asking one for its state is slow.
         for name, generator in self._generators.items():
             mark = _mark_of(generator)
-            if name not in self._encoded or self._encoded[name][0] != mark:
-                self._encoded[name] = mark, encode(GeneratorState(generator).state_dict(), (), {})
+            if mark is None or name not in self._encoded or self._encoded[name][0] != mark:
+                state = GeneratorState(generator).state_dict()
+                # NumPy hands out a spare normal number with no change to its words.
+                has_spare = generator is np.random and state["has_gauss"]
+                self._encoded[name] = None if has_spare else mark, encode(state, (), {})
         return ["dict", [(name, data) for name, (_, data) in self._encoded.items()]]
 
     def restore(self, data: Any, loader: Loader) -> None:
-        state = decode(data, loader.create)
+        state, self._encoded = decode(data, loader.create), {}
         for name in state.keys() & self._generators.keys():
             GeneratorState(self._generators[name]).load_state_dict(state[name])
 
 
 def _mark_of(generator: Any) -> object:
-    """Equal exactly if the generator's state is."""
+    """The bytes in which it keeps its state, or None if those are not known."""
     if generator is random:
-        return random.getstate()
+        own = random.random.__self__  # type: ignore[attr-defined]
+        start, stop = object.__basicsize__, _random.Random.__basicsize__
+        return ctypes.string_at(id(own) + start, stop - start), own.gauss_next
     if generator is np.random:
-        state: Any = np.random.get_state(legacy=False)
-        inner = state.pop("state")
-        return state, [
-            each.tobytes() if type(each) is np.ndarray else each for each in inner.values()
-        ]
+        words: Any = np.random.get_bit_generator()
+        is_known = type(words) is np.random.MT19937
+        return ctypes.string_at(words.ctypes.state_address, _TWISTER_BYTES) if is_known else None
     packed = generator.get_state()
     return ctypes.string_at(packed.data_ptr(), packed.nbytes)
