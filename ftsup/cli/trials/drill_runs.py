@@ -174,7 +174,10 @@ class _Steering:
                 self._release()
         incident = incident_of(state, self._fault.kind)
         if incident is not None:
-            if incident.recovered_t is not None and self._fault.step is None:
+            # Ranks that are slow to start are only assumed to run, until their first collective.
+            waited_s = now - (self._injected_at or now)
+            is_timed = incident.timed or state.world_size == 1 or waited_s > self._detection_wait_s
+            if incident.recovered_t is not None and is_timed and self._fault.step is None:
                 self._trial.stop()
         elif self._injected_at is not None and now - self._injected_at > self._detection_wait_s:
             self.gave_up = f"it was not found in {format_duration(self._detection_wait_s)}"
