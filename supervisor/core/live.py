@@ -315,6 +315,10 @@ class Live:
         if self.finding is None and not self.condemned:
             if found.step is None:
                 found.step = self.step
+            if found.step is None and found.rank is not None:
+                # A quick rank can fail in its first step before the slowest has restored.
+                restored = self.generation.ranks[found.rank].restored
+                found.step = restored.step if restored else None
             self.finding = found
 
     def _crashed(self, view: RankView, found: Finding) -> None:
